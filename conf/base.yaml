@@ -1,0 +1,80 @@
+# The keys that train and probe share, with their defaults. The groups' files add to them.
+seed: 0
+name: null # runs go under outputs/<name>/
+compile: false # torch.compile each block
+checkpoint_seconds: 120 # between checkpoints; there is also one at each validation
+
+model:
+  depth: 6 # blocks, each of attention and feed-forward
+  width: 32
+  heads: 1
+  ffn_ratio: 2 # the feed-forward layer's width, in widths
+  activation: relu # relu, gelu, tanh or sigmoid
+  dropout: 0.1 # on each branch's output, never on the skip
+  stochastic_depth: 0.0 # the last block's chance of being skipped
+  qk_norm: false
+  init_gain: 1.0 # multiplies the branches' initial weights
+  embedding_scale: 16.0 # embeddings are drawn small; this brings them to the size of the branches' updates
+  ngrams: 2 # the longest n-grams that get an embedding; 1 is words alone
+  ngram_buckets: 262144 # rows in their hash table
+
+data:
+  text_column: text
+  label_column: label
+  tokenizer: word # word or bpe, learned from train; or a tokenizer.json; or a name on the Hub
+  vocabulary: 10000 # the most tokens that a learned tokenizer keeps
+  max_length: 400 # a longer text keeps its start and its end
+  batch_size: 32 # on all devices together
+  held_out: 0.1 # the share of train that is cut off for a missing split
+  train_size: null # stratified subsets; null is the whole split
+  val_size: null
+  test_size: null
+  cache_dir: ${oc.env:SKIPNORM_CACHE,'~/.cache/skipnorm'}
+
+optim: # AdamW, with a linear warm-up and then a linear decay to zero
+  lr: 1.0e-3
+  embedding_lr: 3.0e-3
+  warmup_steps: 70
+  weight_decay: 0.01
+  clip: 1.0 # the largest total gradient norm; 0 turns clipping off
+
+trainer: # other arguments of Lightning's Trainer can be added with +
+  max_epochs: null # with neither limit: whole epochs, as few as give 300 steps
+  max_steps: null
+  precision: auto # bf16-mixed where the hardware has it, or else 32
+  accumulate_grad_batches: 1
+  val_check_interval: 0.25 # a share of an epoch, or a whole number of steps
+  patience: null # stop after this many validations with no new best
+  log_every_n_steps: 10
+  num_nodes: 1
+  enable_progress_bar: true
+
+diagnostics:
+  gradient_norms: true
+  profiles: true
+  profile_every: 100 # steps; before that, at steps 0, 1, 2, 4, 8, ...
+
+callbacks: {} # your own Lightning callbacks: +callbacks.NAME._target_=module.Class
+
+hydra:
+  output_subdir: null # config.yaml holds the resolved config
+  sweep:
+    dir: ${sweep_folder:${name}}
+    subdir: ${job_folder:}
+  callbacks:
+    plan:
+      _target_: skipnorm.cli.sweeps.PlanSweep
+  help:
+    template: |
+      ${hydra.help.header}
+
+      Pick from a group with group=choice, and set a key with key=value:
+        model=postnorm norm=rms model.depth=12
+      Sweep with -m:
+        -m residual=add,none seed=0,1,2
+
+      == Groups ==
+      $APP_CONFIG_GROUPS
+      == Keys ==
+      $CONFIG
+      --hydra-help lists Hydra's own flags.

@@ -1,0 +1,3 @@
+# Generated reviews with negation. They need no download.
+source: synthetic
+path: null

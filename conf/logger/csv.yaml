@@ -1,0 +1,2 @@
+# Writes metrics.csv in the run folder.
+kind: csv

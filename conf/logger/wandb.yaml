@@ -1,0 +1,4 @@
+# Needs the wandb extra.
+kind: wandb
+project: skipnorm
+offline: false

@@ -1,0 +1,4 @@
+# N(x + F(x))
+placement:
+  _target_: skipnorm.model.placements.postnorm
+final_norm: false

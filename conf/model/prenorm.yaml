@@ -1,0 +1,4 @@
+# x + F(N(x))
+placement:
+  _target_: skipnorm.model.placements.prenorm
+final_norm: true

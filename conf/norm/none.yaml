@@ -1,0 +1,2 @@
+# No norm in any slot
+_target_: skipnorm.model.norms.NoNorm

@@ -1,0 +1,2 @@
+# x + u
+_target_: skipnorm.model.residuals.Add

@@ -1,0 +1,2 @@
+# u: no skip at all
+_target_: skipnorm.model.residuals.NoResidual

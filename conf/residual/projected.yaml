@@ -1,0 +1,2 @@
+# P x + u
+_target_: skipnorm.model.residuals.Projected

@@ -1,0 +1,4 @@
+# The CPU
+accelerator: cpu
+devices: 1
+strategy: auto

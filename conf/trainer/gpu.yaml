@@ -1,0 +1,4 @@
+# One GPU
+accelerator: gpu
+devices: 1
+strategy: auto

@@ -1,0 +1,4 @@
+from skipnorm.cli.probe import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""What the commands share: Hydra's entry point, and errors as one line."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import hydra
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from skipnorm.errors import UserError, first_line, unknown_key
+from skipnorm.settings import Choices, Settings
+from skipnorm.training import signals
+
+_PACKAGE = Path(__file__).parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"  # installed, or a checkout
+BAD_INPUT, INTERRUPTED = 2, 130
+NOT_SETTINGS = ("hydra", "resume", "trust")  # they say how to find the settings
+
+
+def run_hydra(config_name: str, task: Callable[[DictConfig], Any]) -> None:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us before Hydra prints them
+    with one_line_errors():
+        hydra.main(str(CONF), config_name, version_base="1.3")(task)()
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        fail(error)
+    except (HydraException, OmegaConfBaseException) as error:
+        fail(explain_hydra(error))
+    except (signals.Interrupted, KeyboardInterrupt):
+        fail("Interrupted.", INTERRUPTED)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        fail(error, 1)
+
+
+def fail(reason: object, status: int = BAD_INPUT) -> NoReturn:
+    print(f"Error: {reason}", file=sys.stderr)
+    sys.exit(status)
+
+
+def settings_from(config: DictConfig, choices: Any) -> Settings:
+    """`choices` is Hydra's record of what was picked from each group."""
+    plain: Any = OmegaConf.to_container(
+        OmegaConf.masked_copy(config, [str(key) for key in config if key not in NOT_SETTINGS]), resolve=True
+    )
+    plain["choices"] = {group: choices.get(group) for group in Choices.model_fields}
+    data = plain.get("data")
+    if isinstance(data, dict) and data.get("path") and (path := Path(str(data["path"])).expanduser()).exists():
+        data["path"] = str(path.resolve())  # so that the run can be resumed from any folder
+    return Settings.parse(plain)
+
+
+def explain_hydra(error: Exception) -> str:
+    """Hydra's messages span many lines, and for a misspelt key they advise adding it."""
+    message = first_line(error if str(error) else error.__cause__ or error)
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        return f"Unknown choice {group}={choice}. Choose from: {', '.join(error.options)}."
+    if isinstance(error, OverrideParseException):
+        return f"Cannot read '{error.override}' ({message}). Write key=value, and quote odd values: \"key='a=b'\"."
+    if key := re.match(r"Could not override '([^']+)'", message):
+        section = getattr(error.__cause__, "parent_node", None)
+        return str(unknown_key(key[1], section.keys() if isinstance(section, DictConfig) else ()))
+    if message.startswith("Ambiguous value"):
+        return f"{message}. Add -m to sweep over the values."
+    return message

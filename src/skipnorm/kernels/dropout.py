@@ -1,0 +1,38 @@
+"""Dropout with cheap random numbers."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LEVELS = 2**16
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """Zero each element with probability `rate` (to within 2⁻¹⁷), and scale the rest to keep the mean."""
+    if rate == 0:
+        return x
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return F.dropout(x, rate)
+    # torch draws a number per element on one thread. Here one 64-bit draw serves four elements.
+    seed = int(torch.randint(2**62, ()))  # so torch.manual_seed still decides the mask
+    draws = np.random.SFC64(seed).random_raw(-(-x.numel() // 4)).view(np.uint16)[: x.numel()]
+    dropped = min(round(rate * LEVELS), LEVELS - 1)
+    keep = torch.from_numpy((draws >= dropped).view(np.uint8)).view(x.shape)
+    return _Mask.apply(x, keep, LEVELS / (LEVELS - dropped))
+
+
+class _Mask(torch.autograd.Function):
+    """x · keep · scale, holding one byte per element for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(keep)
+        ctx.scale = scale
+        return keep.to(x.dtype).mul_(x).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Mask.apply(gradient, *ctx.saved_tensors, ctx.scale), None, None

@@ -1,0 +1,106 @@
+"""Hyper-connections: several parallel streams X, mixed by matrices that depend on the token."""
+
+from abc import abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from skipnorm.errors import UserError
+from skipnorm.kernels.rms_norm import rms_norm
+from skipnorm.model.residuals.interface import Residual, Site, Stream
+
+EPS = 1e-6
+DYNAMIC_START = 0.01
+
+
+class _MultiStream(Residual):
+    """X ← H_res·X + H_postᵀ·F(H_pre·X). X starts as copies of the embedding, and ends as their sum."""
+
+    additive_skip = True
+
+    def __init__(self, site: Site, streams: int) -> None:
+        super().__init__(site)
+        if not isinstance(streams, int) or streams < 1:
+            raise UserError(f"residual.streams is {streams!r}. Make it a whole number of at least 1.")
+        self.streams = streams
+        self.scales = nn.Parameter(torch.full((3,), DYNAMIC_START))  # s for H_pre, H_post and H_res
+        self.own_stream = torch.eye(streams)[site.index % streams]
+
+    @abstractmethod
+    def mixers(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """H_pre and H_post, each tokens × n, and H_res, tokens × n × n."""
+
+    def start(self, embedded: Tensor) -> Stream:
+        return Stream(embedded[:, None].repeat(1, self.streams, 1))
+
+    def read(self, stream: Stream) -> tuple[Tensor, Stream]:
+        # The skip passes through these products, so mixed precision must not round them.
+        with torch.autocast(stream.current.device.type, enabled=False):
+            pre, post, res = self.mixers(stream.current)
+            return torch.bmm(pre[:, None].contiguous(), stream.current).squeeze(1), Stream(stream.current, (post, res))
+
+    def write(self, stream: Stream, update: Tensor) -> Stream:
+        post, res = stream.memory
+        with torch.autocast(update.device.type, enabled=False):
+            skip = torch.bmm(res.contiguous(), stream.current)
+            return Stream(torch.baddbmm(skip, post[:, :, None].contiguous(), update[:, None].to(skip.dtype)))
+
+    def finish(self, stream: Stream) -> Tensor:
+        return stream.current.sum(1)
+
+
+def _unit_rms(x: Tensor) -> Tensor:
+    return rms_norm(x, x.new_ones(x.shape[-1]), EPS)
+
+
+class HyperConnections(_MultiStream):
+    """Each H = s·tanh(θ·RMSNorm(X)ᵀ) + B. It starts as n copies of the plain skip. Zhu et al. 2024."""
+
+    def __init__(self, site: Site, streams: int = 4) -> None:
+        super().__init__(site, streams)
+        self.theta = nn.Parameter(torch.zeros(2 + streams, site.width))  # rows: H_pre, H_post, then H_res
+        self.bias_pre = nn.Parameter(self.own_stream.clone())
+        self.bias_post = nn.Parameter(torch.ones(streams))
+        self.bias_res = nn.Parameter(torch.eye(streams))
+
+    def mixers(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        dynamic = torch.tanh(F.linear(_unit_rms(streams), self.theta)).mT
+        return (
+            self.scales[0] * dynamic[:, 0] + self.bias_pre,
+            self.scales[1] * dynamic[:, 1] + self.bias_post,
+            self.scales[2] * dynamic[:, 2:] + self.bias_res,
+        )
+
+
+class ManifoldHyperConnections(_MultiStream):
+    """mHC: H_res is doubly stochastic, so no product of them can grow. Xie et al. 2025.
+
+    logits = s·(RMSNorm(flattened X)·φ) + B,  H_pre = σ(logits),  H_post = 2σ(logits),  H_res = Sinkhorn(exp(logits))
+    """
+
+    def __init__(self, site: Site, streams: int = 4, rounds: int = 20) -> None:
+        super().__init__(site, streams)
+        self.rounds = rounds
+        self.phi = nn.Parameter(torch.zeros(streams * (2 + streams), streams * site.width))
+        # B is not published. These start near hyper-connections: one stream read, all written, little mixing.
+        self.bias_pre = nn.Parameter(4 * self.own_stream - 2)
+        self.bias_post = nn.Parameter(torch.zeros(streams))
+        self.bias_res = nn.Parameter(4 * torch.eye(streams))
+
+    def mixers(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        n = self.streams
+        # Tokens go last, so that Sinkhorn's many small sums run along contiguous memory.
+        pre, post, res = (self.phi @ _unit_rms(streams.flatten(1)).T).split([n, n, n * n])
+        return (
+            torch.sigmoid(self.scales[0] * pre.T + self.bias_pre),
+            2 * torch.sigmoid(self.scales[1] * post.T + self.bias_post),
+            self._sinkhorn(self.scales[2] * res.unflatten(0, (n, n)) + self.bias_res[:, :, None]).permute(2, 0, 1),
+        )
+
+    def _sinkhorn(self, logits: Tensor) -> Tensor:
+        matrix = logits.softmax(0)  # exp, scaled per column so that it cannot overflow
+        for _ in range(self.rounds):
+            matrix = matrix * matrix.sum(0, keepdim=True).reciprocal()
+            matrix = matrix * matrix.sum(1, keepdim=True).reciprocal()
+        return matrix

@@ -1,0 +1,113 @@
+"""Schemes that look back at earlier outputs.
+
+Each remembers an output when the next sublayer reads, so it has already passed any post-norm.
+"""
+
+from abc import abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from skipnorm.kernels.weighted_sum import weighted_sum
+from skipnorm.model.residuals.interface import Residual, Site, Stream
+
+
+class _Lookback(Residual):
+    """Reads a mixture of the embedding and the outputs so far. The encoder's output is one more such mixture."""
+
+    def __init__(self, site: Site, sources: int) -> None:
+        super().__init__(site)
+        if sources:
+            self.weights = nn.Parameter(self.initial_weights(sources))
+        if site.is_last:
+            self.final_weights = nn.Parameter(self.initial_weights(self.final_sources))
+        self.looks_back = sources > 0
+
+    @property
+    def final_sources(self) -> int:
+        return 2 * self.site.depth + 1
+
+    @abstractmethod
+    def initial_weights(self, sources: int) -> Tensor: ...
+
+    @abstractmethod
+    def mix(self, weights: Tensor, stream: Stream) -> Stream:
+        """Add the current tensor to the memory, and put the mixture in its place."""
+
+    def read(self, stream: Stream) -> tuple[Tensor, Stream]:
+        if self.looks_back:
+            stream = self.mix(self.weights, stream)
+        return stream.current, stream
+
+    def write(self, stream: Stream, update: Tensor) -> Stream:
+        return stream.holding(update)
+
+    def finish(self, stream: Stream) -> Tensor:
+        return self.mix(self.final_weights, stream).current
+
+
+class Dense(_Lookback):
+    """A projection of all earlier outputs, concatenated. After DenseNet, Huang et al. 2017.
+
+    It starts as [I I … I], their sum.
+    """
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, sources=site.index + 1)
+
+    def initial_weights(self, sources: int) -> Tensor:
+        return torch.eye(self.site.width).repeat(sources, 1, 1)
+
+    def mix(self, weights: Tensor, stream: Stream) -> Stream:
+        # One product per source: a concatenation would copy, and keep, depth² tensors.
+        outputs = (*stream.memory, stream.current)
+        first, *rest = (F.linear(output, weight) for output, weight in zip(outputs, weights, strict=True))
+        return Stream(sum(rest, start=first.to(weights.dtype)), outputs)
+
+
+class DenseFormer(_Lookback):
+    """Blocks keep their skips. After each comes a weighted sum of the embedding and all block outputs.
+
+    The newest weight starts at 1 and the others at 0. Pagliardini et al. 2024.
+    """
+
+    additive_skip = True
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, sources=site.index // 2 + 1 if site.opens_block and site.index > 0 else 0)
+
+    @property
+    def final_sources(self) -> int:
+        return self.site.depth + 1
+
+    def initial_weights(self, sources: int) -> Tensor:
+        return torch.eye(sources)[-1].clone()
+
+    def start(self, embedded: Tensor) -> Stream:
+        return Stream(embedded, (embedded,))
+
+    def mix(self, weights: Tensor, stream: Stream) -> Stream:
+        outputs = (*stream.memory, stream.current)
+        return Stream(weighted_sum(weights[:, None], outputs), outputs)
+
+    def write(self, stream: Stream, update: Tensor) -> Stream:
+        return stream.holding(stream.current + update)
+
+
+class DepthAttention(_Lookback):
+    """Σᵢ softmaxᵢ(w·RMSNorm(vᵢ))·vᵢ over the embedding and all earlier updates, from w = 0. Attention Residuals."""
+
+    def __init__(self, site: Site, eps: float = 1e-6) -> None:
+        super().__init__(site, sources=site.index + 1)
+        self.eps = eps
+
+    def initial_weights(self, sources: int) -> Tensor:
+        return torch.zeros(self.site.width)
+
+    def mix(self, weights: Tensor, stream: Stream) -> Stream:
+        # The memory alternates each value with its key, so that a key is normalised only once.
+        value = stream.current.to(weights.dtype)
+        memory = (*stream.memory, value, F.rms_norm(value, weights.shape, eps=self.eps))
+        shares = torch.stack([key @ weights for key in memory[1::2]]).softmax(0, dtype=weights.dtype)
+        return Stream(weighted_sum(shares, memory[::2]), memory)

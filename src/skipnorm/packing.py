@@ -1,0 +1,74 @@
+"""Packed batches: the tokens of all sequences end to end, with no padding."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class Layout:
+    """Where each sequence lies in a tensor of tokens × features."""
+
+    lengths: np.ndarray  # kept on the host, so that planning never waits for the device
+    longest: int
+    offsets: Tensor  # sequences + 1: the first row of each sequence, then the number of rows
+    positions: Tensor  # tokens: each token's place in its sequence
+    owners: Tensor  # tokens: each token's sequence
+    plans: dict[Any, Any] = field(default_factory=dict)  # kernels plan once and reuse the plan in every block
+
+    @classmethod
+    def from_lengths(cls, lengths: Iterable[int]) -> Self:
+        counts = np.fromiter(lengths, dtype=np.int64)
+        offsets = np.concatenate([[0], counts.cumsum()])
+        owners = np.repeat(np.arange(len(counts)), counts)
+        positions = np.arange(offsets[-1]) - offsets[owners]
+        tensors = map(torch.from_numpy, (offsets.astype(np.int32), positions, owners))
+        return cls(counts, int(counts.max(initial=0)), *tensors)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """tokens × width → sequences × width."""
+        return rows.new_zeros(len(self), rows.shape[1]).index_add(0, self.owners, rows)
+
+    def mean(self, rows: Tensor) -> Tensor:
+        """tokens × width → sequences × width, in at least float32. An empty sequence gives zeros."""
+        precise = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        return self.sum(precise) / self.offsets.diff().clamp(min=1)[:, None]
+
+    def to(self, device: torch.device, **_: Any) -> Self:
+        offsets, positions, owners = (send(part, device) for part in (self.offsets, self.positions, self.owners))
+        return replace(self, offsets=offsets, positions=positions, owners=owners, plans={})
+
+
+@dataclass(eq=False)
+class Batch:
+    """Labelled sequences: one device's share of one forward pass."""
+
+    tokens: Tensor
+    layout: Layout
+    labels: Tensor
+    step_examples: int  # in the whole optimiser step, over all devices and accumulated batches
+
+    def to(self, device: torch.device, **_: Any) -> Self:
+        tokens, labels = send(self.tokens, device), send(self.labels, device)
+        return replace(self, tokens=tokens, layout=self.layout.to(device), labels=labels)
+
+
+def pack(sequences: Iterable[np.ndarray]) -> tuple[Tensor, Layout]:
+    """Join sequences of token ids."""
+    pieces = list(sequences)
+    tokens = np.concatenate([np.empty(0, np.int64), *pieces], dtype=np.int64)
+    return torch.from_numpy(tokens), Layout.from_lengths(map(len, pieces))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device; from pinned memory for CUDA, so that the host does not wait."""
+    if torch.device(device).type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)

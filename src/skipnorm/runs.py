@@ -1,0 +1,148 @@
+"""The run folder. No other code knows its format."""
+
+import csv
+import io
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import yaml
+from filelock import FileLock, Timeout
+
+from skipnorm.errors import UserError, first_line
+from skipnorm.settings import Settings
+
+FORMAT = 1
+Status = Literal["ok", "diverged", "interrupted", "refused", "failed"]
+
+
+@dataclass
+class Result:
+    """The contents of result.json."""
+
+    status: Status
+    config: dict[str, Any]
+    versions: dict[str, Any] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+    steps: int = 0
+    parameters: int = 0
+    train_tokens: int = 0
+    train_seconds: float = 0.0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)  # the logged curves, whatever the logger
+    diagnosis: list[dict[str, Any]] = field(default_factory=list)
+    error: str | None = None
+    format: int = FORMAT
+
+    @property
+    def finished(self) -> bool:
+        """Running the job again would give the same answer."""
+        return self.status in ("ok", "diverged")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.result = self.path / "result.json"
+        self.log = self.path / "train.log"
+        self.profiles = self.path / "profiles.csv"
+        self.profile_figure = self.path / "profiles.png"
+        self.probe = self.path / "probe.json"
+        self.probe_figure = self.path / "probe.png"
+        self.best = self.path / "checkpoints" / "best.ckpt"
+        self.last = self.path / "checkpoints" / "last.ckpt"
+
+    def __str__(self) -> str:
+        """The shortest spelling of the path, for messages."""
+        path = self.path.absolute()
+        return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+    def write_settings(self, settings: Settings) -> None:
+        write_text(self.config, yaml.safe_dump(settings.plain(), sort_keys=False))
+
+    def read_settings(self) -> Settings:
+        if not self.config.is_file():
+            raise UserError(f"{self} is not a run folder: it has no config.yaml. Give the folder of one run.")
+        try:
+            return Settings.parse(yaml.safe_load(self.config.read_bytes()))
+        except yaml.YAMLError as error:
+            raise UserError(f"{self.config} is damaged ({first_line(error)}). Restore it from a copy.") from None
+
+    def write_result(self, result: Result) -> None:
+        write_json(self.result, asdict(result))
+
+    def read_result(self) -> Result | None:
+        """None while the job has not ended."""
+        if not self.result.exists():
+            return None
+        try:
+            stored = json.loads(self.result.read_bytes())
+            require_known_format(stored["format"], self.result)
+            return Result(**stored)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise UserError(f"{self.result} is damaged ({first_line(error)}). Delete it and resume the run.") from None
+
+    def write_profiles(self, rows: list[dict[str, Any]]) -> None:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        write_text(self.profiles, text.getvalue())
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other jobs out. The system frees the lock when the process ends, however it ends."""
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise UserError(f"Another job is running in {self}. Wait for it, or choose another folder.") from None
+        with lock:
+            yield
+
+    def remove_if_empty(self) -> None:
+        if self.path.is_dir() and not any(self.path.iterdir()) and not self.path.samefile("."):
+            self.path.rmdir()
+
+
+def require_known_format(stored: Any, source: Path) -> None:
+    if stored != FORMAT:
+        raise UserError(f"{source} has format {stored!r}, and this skipnorm reads format {FORMAT}. Upgrade skipnorm.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file beside `path` and then rename it, so that a kill or a full disk leaves the old one whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def write_json(path: Path, data: Any) -> None:
+    """Strict JSON: a number that is not finite becomes null."""
+    write_text(path, json.dumps(_finite(data), indent=1, allow_nan=False) + "\n")
+
+
+def _finite(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [_finite(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data

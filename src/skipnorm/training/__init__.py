@@ -1,0 +1,1 @@
+"""Jobs: from checked settings to a result."""

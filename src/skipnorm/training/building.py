@@ -1,0 +1,62 @@
+"""Build the model that some settings describe, or say why it cannot be built."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from hydra.utils import get_object
+
+from skipnorm.errors import UserError, unknown_key
+from skipnorm.model.classifier import Classifier
+from skipnorm.model.embedding import Embedding
+from skipnorm.model.encoder import Encoder, NoAdditiveSkip
+from skipnorm.settings import Component, Settings
+
+
+def build_classifier(settings: Settings, vocabulary: int, classes: int) -> Classifier:
+    torch.manual_seed(settings.seed)
+    model = settings.model
+    embedding = Embedding(
+        vocabulary, settings.data.max_length, model.width, model.embedding_scale, model.ngrams, model.ngram_buckets
+    )
+    return Classifier(embedding, partial(build_encoder, settings), classes)
+
+
+def build_encoder(settings: Settings, **changes: Any) -> Encoder:
+    options = settings.model.model_dump(exclude={"placement", "embedding_scale", "ngrams", "ngram_buckets"}) | changes
+    try:
+        return Encoder(
+            placement=factory("model.placement", settings.model.placement),
+            norm=factory("norm", settings.norm),
+            residual=factory("residual", settings.residual),
+            **options,
+        )
+    except NoAdditiveSkip as reason:
+        depth_rate, choices = settings.model.stochastic_depth, settings.choices
+        other = f"model.stochastic_depth={depth_rate}" if depth_rate else f"model={choices.model}"
+        raise UserError(f"{other} cannot go with residual={choices.residual}: {reason}. Change one of them.") from None
+
+
+def check_encoder(settings: Settings) -> None:
+    """Try the choices on a miniature, so that they are refused before any data loads."""
+    try:
+        build_encoder(settings, depth=1, width=settings.model.heads, ffn_ratio=1)
+    except (TypeError, RuntimeError) as error:
+        raise UserError(f"The options of norm or residual are not valid: {error}.") from error
+
+
+def factory(key: str, component: Component) -> Callable[..., Any]:
+    """A component's class or function, with its options bound. Options are plain data and are never instantiated."""
+    options = dict(component)
+    name = options.pop("_target_", None)
+    try:
+        target = get_object(name)
+    except (ImportError, ValueError, AttributeError):
+        raise UserError(f"Cannot import {key}._target_={name}. Check the name, and that it is on PYTHONPATH.") from None
+    parameters = inspect.signature(target).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for option in options.keys() - parameters.keys():
+            raise unknown_key(f"{key}.{option}", (f for f, p in parameters.items() if p.default is not p.empty))
+    return partial(target, **options)

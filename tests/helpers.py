@@ -1,0 +1,99 @@
+"""What several test files need."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from hydra import compose, initialize_config_dir
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from skipnorm.cli.app import CONF, settings_from
+from skipnorm.runs import RunFolder
+from skipnorm.training.job import run_job
+
+ROOT = Path(__file__).parents[1]
+TINY = [
+    "data=synthetic",
+    "trainer.accelerator=cpu",
+    "trainer.precision=32",
+    "trainer.enable_progress_bar=false",
+    "model.depth=2",
+    "model.width=16",
+    "model.heads=2",
+    "model.ngram_buckets=64",
+    "data.train_size=100",
+    "data.val_size=40",
+    "data.test_size=101",
+    "trainer.max_steps=4",
+    "trainer.val_check_interval=100",
+    "optim.warmup_steps=2",
+]
+
+
+def choices(group):
+    return sorted(file.stem for file in (CONF / group).glob("*.yaml"))
+
+
+def configure(*overrides, base=TINY):
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        config = compose("train", [*base, *overrides], return_hydra_config=True)
+    return settings_from(config, config.hydra.runtime.choices)
+
+
+def train(path, *overrides, base=TINY):
+    """A job in this process. Returns its result and its folder."""
+    folder = RunFolder(path)
+    result = run_job(configure(*overrides, base=base), folder)
+    assert result.status != "failed", folder.log.read_text() if folder.log.exists() else result.error
+    return result, folder
+
+
+def weights(checkpoint):
+    return torch.load(checkpoint, weights_only=True)["state_dict"]
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+
+
+def scalars(folder):
+    """Every TensorBoard curve, as lists of (step, value)."""
+    events = EventAccumulator(str(folder.path), size_guidance={"scalars": 0}).Reload()
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def start(command, *arguments, cwd, env=None, python=(sys.executable,), **options):
+    """A command as a user would start it. Its processes can be found by `leftovers(cwd)`."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "STARTED_IN": str(cwd), **(env or {})}
+    script = [*python, str(ROOT / "src" / f"{command}.py"), *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(script, cwd=cwd, env=environment, start_new_session=True, **pipes, **options)
+
+
+def finish(process, status=0, stdin=None):
+    try:
+        stdout, stderr = process.communicate(stdin, timeout=200)
+    finally:
+        process.kill()
+    assert process.returncode == status, stdout + stderr
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(command, *arguments, status=0, **options):
+    return finish(start(command, *arguments, **options), status)
+
+
+def leftovers(cwd):
+    processes = psutil.process_iter(["environ"])
+    return [process for process in processes if (process.info["environ"] or {}).get("STARTED_IN") == str(cwd)]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
