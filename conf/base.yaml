@@ -17,6 +17,7 @@ model:
   embedding_scale: 16.0 # embeddings are drawn small; this brings them to the size of the branches' updates
   ngrams: 2 # the longest n-grams that get an embedding; 1 is words alone
   ngram_buckets: 262144 # rows in their hash table
+  linear_share: 0.0 # in evaluation, the share of the logits that a linear model on n-grams gives
 
 data:
   text_column: text

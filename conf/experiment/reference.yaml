@@ -15,6 +15,7 @@ model:
   dropout: 0.1
   embedding_scale: 1.0
   ngrams: 1
+  linear_share: 0.0
 data:
   tokenizer: word
   vocabulary: 20000

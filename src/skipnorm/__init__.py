@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from skipnorm.model.encoder import Encoder
     from skipnorm.model.residuals import Residual, Site, Stream
     from skipnorm.packing import Layout
+    from skipnorm.training.predictor import Predictor
 
-__all__ = ["Encoder", "GradientNorms", "Layout", "Residual", "Site", "Stream"]
+__all__ = ["Encoder", "GradientNorms", "Layout", "Predictor", "Residual", "Site", "Stream"]
 
 _HOMES = {
     "Encoder": "model.encoder",
     "GradientNorms": "diagnostics.gradient_norms",
     "Layout": "packing",
+    "Predictor": "training.predictor",
     "Residual": "model.residuals",
     "Site": "model.residuals",
     "Stream": "model.residuals",

@@ -51,6 +51,7 @@ class ModelSettings(Section):
     qk_norm: bool
     init_gain: Positive
     embedding_scale: Positive
+    linear_share: Annotated[float, Field(ge=0, le=1)]
     ngrams: Annotated[Count, Field(le=8)]
     ngram_buckets: Annotated[Count, Field(le=2**26)]
 

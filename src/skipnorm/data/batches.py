@@ -9,6 +9,8 @@ import torch
 from skipnorm.data.corpus import Split
 from skipnorm.packing import Batch, pack
 
+EVALUATION_BATCH = 32  # for each device; scores do not depend on it
+
 
 @dataclass(frozen=True)
 class Share:

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 
 from skipnorm.data import sources
 from skipnorm.data.splits import balanced_order
-from skipnorm.data.tokenizer import LEARNED, encode, learn_tokenizer, load_tokenizer, truncate
+from skipnorm.data.tokenizer import LEARNED, encode, in_chunks, learn_tokenizer, load_tokenizer, truncate
 from skipnorm.errors import UserError
 from skipnorm.settings import DataSettings, digest
 
@@ -39,7 +39,7 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def sequences(self, rows: np.ndarray) -> list[np.ndarray]:
+    def sequences(self, rows: slice | np.ndarray) -> list[np.ndarray]:
         return [truncate(self.tokens[start:end], self.max_length) for start, end in self.spans[rows]]
 
     def count_tokens(self, rows: np.ndarray) -> int:
@@ -87,7 +87,7 @@ def _build_once(entry: Path, data: DataSettings, tokenizer: Tokenizer | None) ->
             return
         texts = sources.load_texts(data)
         for name in SPLITS:
-            _subset_size(name, len(texts.splits[name]), data)
+            subset_size(name, len(texts.splits[name]), data)
         partial = entry.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
@@ -109,7 +109,7 @@ def tokenise_split(texts: sources.Texts, name: str, tokenizer: Tokenizer, max_le
         pieces.append(np.concatenate(sequences))
         lengths += map(len, sequences)
     ends = np.cumsum(lengths)
-    labels = np.array(texts.splits[name].select_columns("label")[:]["label"], np.int64)
+    labels = sources.labels_of(texts.splits[name])
     order = balanced_order(labels)
     return Split(np.concatenate(pieces), np.stack([ends - lengths, ends], axis=1)[order], labels[order], max_length)
 
@@ -117,7 +117,7 @@ def tokenise_split(texts: sources.Texts, name: str, tokenizer: Tokenizer, max_le
 def _chunks(texts: sources.Texts, name: str, action: str) -> Iterator[list[str]]:
     split = texts.splits[name]
     for start in track(range(0, len(split), CHUNK_ROWS), f"{action} {name}".ljust(26), console=Console(stderr=True)):
-        yield split[start : start + CHUNK_ROWS]["text"]
+        yield from in_chunks(split[start : start + CHUNK_ROWS]["text"])
 
 
 def _open_split(entry: Path, name: str, data: DataSettings) -> Split:
@@ -125,10 +125,10 @@ def _open_split(entry: Path, name: str, data: DataSettings) -> Split:
     tokens, spans, labels = (
         np.asarray(np.load(entry / f"{name}.{part}.npy", mmap_mode="r")) for part in ("tokens", "spans", "labels")
     )
-    return Split(tokens, spans, labels, data.max_length).select(slice(_subset_size(name, len(labels), data)))
+    return Split(tokens, spans, labels, data.max_length).select(slice(subset_size(name, len(labels), data)))
 
 
-def _subset_size(name: str, available: int, data: DataSettings) -> int:
+def subset_size(name: str, available: int, data: DataSettings) -> int:
     if available == 0:
         raise UserError(f"The {name} split is empty. Give more examples: at least 3 of each class.")
     size = getattr(data, f"{name}_size") or available

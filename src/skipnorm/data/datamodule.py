@@ -4,10 +4,8 @@ from functools import cached_property
 
 from lightning.pytorch import LightningDataModule
 
-from skipnorm.data.batches import EvaluationBatches, Share, TrainingBatches
+from skipnorm.data.batches import EVALUATION_BATCH, EvaluationBatches, Share, TrainingBatches
 from skipnorm.data.corpus import Corpus
-
-SMALLEST_EVALUATION_BATCH = 32  # scores do not depend on it, and smaller ones are slow
 
 
 class TextDataModule(LightningDataModule):
@@ -32,7 +30,7 @@ class TextDataModule(LightningDataModule):
         return self.training_batches
 
     def val_dataloader(self) -> EvaluationBatches:
-        return EvaluationBatches(self.corpus.val, max(self.batch_size, SMALLEST_EVALUATION_BATCH), self.share)
+        return EvaluationBatches(self.corpus.val, EVALUATION_BATCH * self.share.world_size, self.share)
 
     def test_dataloader(self) -> EvaluationBatches:
-        return EvaluationBatches(self.corpus.test, max(self.batch_size, SMALLEST_EVALUATION_BATCH), self.share)
+        return EvaluationBatches(self.corpus.test, EVALUATION_BATCH * self.share.world_size, self.share)

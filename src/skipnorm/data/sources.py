@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -10,16 +11,19 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from skipnorm.data import synthetic
+from skipnorm.data import custom, synthetic
 from skipnorm.data.splits import hold_out
+from skipnorm.data.tables import KINDS, Columns, Example
 from skipnorm.errors import UserError
 from skipnorm.settings import DataSettings, digest
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-IMDB_ON_HUB = "stanfordnlp/imdb"
-IMDB_WAYS_FORWARD = "Point data.path or SKIPNORM_IMDB at a folder that holds IMDb, or use data=synthetic."
+WAYS_FORWARD = {
+    "imdb": "Point data.path or SKIPNORM_IMDB at a folder that holds IMDb, or use data=synthetic.",
+    "custom": "Give a file, a folder, or the owner/name of a data set on the Hub.",
+}
 
 
 @dataclass
@@ -41,21 +45,21 @@ def local_path(data: DataSettings) -> Path | None:
     path = Path(data.path).expanduser()
     if path.exists():
         return path
-    owner, _, name = data.path.partition("/")
-    if owner.isidentifier() and name and "/" not in name and not path.suffix and not Path(owner).exists():
+    on_hub = re.fullmatch(r"(\w[\w-]*)/[\w.-]+", data.path)
+    if on_hub and path.suffix.lower() not in KINDS and not Path(on_hub[1]).exists():
         return None
-    raise UserError(f"data.path={data.path} does not exist. {IMDB_WAYS_FORWARD}")
+    raise UserError(f"data.path={data.path} does not exist. {WAYS_FORWARD[data.source]}")
 
 
 def fingerprint(data: DataSettings) -> str:
     """Changes whenever the texts or their labels do, and not when their folder moves."""
     if data.source == "synthetic":
-        return digest(_hash_file(Path(synthetic.__file__)))
+        return digest(synthetic.VERSION)
     if (path := local_path(data)) is None:
         return digest({name: split._fingerprint for name, split in _load_dataset(data).items()})
-    files = (file.relative_to(path) for file in sorted(path.rglob("*")) if file.is_file())
-    visible = [file for file in files if not any(part.startswith(".") for part in file.parts)]
-    return digest([(file.as_posix(), _hash_file(path / file)) for file in visible])
+    if path.is_file():
+        return digest(_hash_file(path))
+    return digest([(file.relative_to(path).as_posix(), _hash_file(file)) for file in custom.visible_files(path)])
 
 
 def load_texts(data: DataSettings) -> Texts:
@@ -63,18 +67,48 @@ def load_texts(data: DataSettings) -> Texts:
 
     if data.source == "synthetic":
         return Texts({name: Dataset.from_dict(synthetic.generate(name)) for name in synthetic.SIZES}, synthetic.LABELS)
-    found = _load_dataset(data)
-    splits = {}
+    texts = _load_imdb(data) if data.source == "imdb" else _load_custom(data)
+    for missing in (name for name in ("test", "val") if name not in texts.splits):
+        train = texts.splits["train"]
+        kept, held = hold_out(labels_of(train), data.held_out)
+        texts.splits["train"], texts.splits[missing] = (
+            train.select(rows, keep_in_memory=True) for rows in (kept, held)
+        )
+    return texts
+
+
+def labels_of(split: Dataset) -> np.ndarray:
+    return np.array(split.select_columns("label")[:]["label"], np.int64)
+
+
+def read_examples(data: DataSettings) -> custom.Splits:
+    columns, path = Columns(data.text_column, data.label_column), local_path(data)
+    return custom.read_path(path, columns) if path else custom.read_hub(_load_dataset(data), str(data.path), columns)
+
+
+def as_dataset(rows: list[Example], classes: list[str]) -> Dataset:
+    from datasets import Dataset
+
+    return Dataset.from_dict({"text": [row.text for row in rows], "label": list(custom.number_labels(rows, classes))})
+
+
+def _load_custom(data: DataSettings) -> Texts:
+    examples = read_examples(data)
+    classes = custom.find_classes(examples.get("train", []), str(data.path))
+    return Texts({name: as_dataset(rows, classes) for name, rows in examples.items()}, classes)
+
+
+def _load_imdb(data: DataSettings) -> Texts:
+    found, splits = _load_dataset(data), {}
     for name in ("train", "test"):  # the Hub's third split, `unsupervised`, has no labels
         if name not in found or not len(found[name]):
-            raise UserError(f"The {name} split of {data.path} is missing or empty. {IMDB_WAYS_FORWARD}")
-        for key, column in (("text_column", data.text_column), ("label_column", data.label_column)):
-            if column not in found[name].column_names:
-                raise UserError(f"{data.path} has no column '{column}'. Set data.{key} to one that it has.")
-        columns = {data.text_column: "text", data.label_column: "label"}
-        splits[name] = found[name].select_columns(list(columns)).rename_columns(columns)
-    kept, held = hold_out(np.array(splits["train"]["label"]), data.held_out)
-    splits["train"], splits["val"] = (splits["train"].select(rows, keep_in_memory=True) for rows in (kept, held))
+            raise UserError(f"The {name} split of {data.path} is missing or empty. {WAYS_FORWARD['imdb']}")
+        columns = Columns(data.text_column, data.label_column).find(found[name].column_names, str(data.path))
+        splits[name] = (
+            found[name].select_columns(columns).rename_columns(dict(zip(columns, Columns._fields, strict=True)))
+        )
+        if not set(splits[name].unique("label")) <= {0, 1}:
+            raise UserError(f"{data.path} has labels other than IMDb's 0 and 1. For other data, use data=custom.")
     return Texts(splits, ["neg", "pos"])
 
 
@@ -82,10 +116,11 @@ def _load_dataset(data: DataSettings) -> dict[str, Dataset]:
     import datasets
 
     datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or it calls home even for a local folder
     try:
         return dict(datasets.load_dataset(str(local_path(data) or data.path)))
     except Exception as error:  # network, Hub, Arrow and file errors share no base class
-        raise UserError(f"Cannot load {data.path} ({type(error).__name__}). {IMDB_WAYS_FORWARD}") from error
+        raise UserError(f"Cannot load {data.path} ({type(error).__name__}). {WAYS_FORWARD[data.source]}") from error
 
 
 def _hash_file(path: Path) -> str:

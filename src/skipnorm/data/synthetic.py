@@ -6,6 +6,7 @@ up in neutral sentences, so counting words is not enough: their order matters.
 
 from random import Random
 
+VERSION = 1  # raise it when the reviews change
 LABELS = ["neg", "pos"]
 SIZES = {"train": 10_000, "val": 1_000, "test": 1_000}
 

@@ -1,6 +1,6 @@
 """Learn or load a tokenizer, and turn texts into token ids."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ from skipnorm.errors import UserError, first_line
 
 LEARNED = ("word", "bpe")  # both give the same ids on every run, which WordPiece does not
 UNKNOWN = "[UNK]"
+CHUNK_CHARACTERS = 2_000_000
 # A Chinese character, a word with its apostrophes, or a mark other than the commonest punctuation.
 _TOKEN = r"""\p{Han}|[\w&&\P{Han}]+(?:['’]\w+)*|[^\w\s,.\-()"':;]"""
 
@@ -41,6 +42,20 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 def encode(tokenizer: Tokenizer, texts: list[str]) -> list[np.ndarray]:
     return [np.array(text.ids, np.int32) for text in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def in_chunks(texts: Iterable[str], most: int = 1_000) -> Iterator[list[str]]:
+    """Lists of a bounded size. While it works, the tokenizer needs a hundred bytes for each character."""
+    chunk: list[str] = []
+    characters = 0
+    for text in texts:
+        chunk.append(text)
+        characters += len(text)
+        if len(chunk) == most or characters >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
 
 
 def truncate(tokens: np.ndarray, max_length: int) -> np.ndarray:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from hydra.utils import get_object
 
-from skipnorm.errors import UserError, unknown_key
+from skipnorm.errors import UserError, first_line, unknown_key
 from skipnorm.model.classifier import Classifier
 from skipnorm.model.embedding import Embedding
 from skipnorm.model.encoder import Encoder, NoAdditiveSkip
+from skipnorm.packing import Layout
 from skipnorm.settings import Component, Settings
 
 
@@ -21,11 +22,14 @@ def build_classifier(settings: Settings, vocabulary: int, classes: int) -> Class
     embedding = Embedding(
         vocabulary, settings.data.max_length, model.width, model.embedding_scale, model.ngrams, model.ngram_buckets
     )
-    return Classifier(embedding, partial(build_encoder, settings), classes)
+    return Classifier(embedding, partial(build_encoder, settings), classes, model.linear_share)
 
 
 def build_encoder(settings: Settings, **changes: Any) -> Encoder:
-    options = settings.model.model_dump(exclude={"placement", "embedding_scale", "ngrams", "ngram_buckets"}) | changes
+    options = (
+        settings.model.model_dump(exclude={"placement", "embedding_scale", "ngrams", "ngram_buckets", "linear_share"})
+        | changes
+    )
     try:
         return Encoder(
             placement=factory("model.placement", settings.model.placement),
@@ -42,9 +46,14 @@ def build_encoder(settings: Settings, **changes: Any) -> Encoder:
 def check_encoder(settings: Settings) -> None:
     """Try the choices on a miniature, so that they are refused before any data loads."""
     try:
-        build_encoder(settings, depth=1, width=settings.model.heads, ffn_ratio=1)
-    except (TypeError, RuntimeError) as error:
-        raise UserError(f"The options of norm or residual are not valid: {error}.") from error
+        encoder = build_encoder(settings, depth=1, width=2, heads=1)
+        encoder(torch.zeros(2, 2), Layout.from_lengths([2]))
+    except UserError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"Check the options of norm and residual. The model fails with them: {first_line(error)}"
+        ) from error
 
 
 def factory(key: str, component: Component) -> Callable[..., Any]:

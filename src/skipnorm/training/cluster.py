@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 def is_rank() -> bool:
     """Whether torchrun, srun or skipnorm started this process as one of several."""
-    return "WORLD_SIZE" in os.environ and "RANK" in os.environ or _is_slurm_task()
+    return ("WORLD_SIZE" in os.environ and "RANK" in os.environ) or _is_slurm_task()
 
 
 def is_leader() -> bool:

@@ -32,6 +32,12 @@ class Curves(Callback):
         for logger in trainer.loggers:
             logger.log_metrics(points, step=step)
 
+    def log_again(self, trainer: Trainer, step: int) -> None:
+        """A resumed logger drops everything from `step` on, but that step's validation came before the checkpoint."""
+        for point in (point for point in self.history if point["step"] == step):
+            for logger in trainer.loggers:
+                logger.log_metrics({name: value for name, value in point.items() if name != "step"}, step=step)
+
     def on_train_batch_start(self, *_: Any) -> None:
         if self._started is None:
             self._started = time.perf_counter()

@@ -4,13 +4,14 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from skipnorm.data.batches import EvaluationBatches
-from skipnorm.data.corpus import Corpus, load_corpus
+from skipnorm.data.corpus import load_corpus
 from skipnorm.data.datamodule import TextDataModule
 from skipnorm.diagnostics.depth_profiles import DepthProfiles
 from skipnorm.diagnostics.diagnosis import diagnose_divergence, diagnose_run
 from skipnorm.diagnostics.gradient_norms import GradientNorms
 from skipnorm.errors import UserError
 from skipnorm.model.norms import BatchNorm
+from skipnorm.packing import pack
 from skipnorm.runs import Result, RunFolder, Status
 from skipnorm.settings import Settings
 from skipnorm.training import hardware, signals
@@ -31,15 +32,17 @@ class Run:
     def __init__(self, settings: Settings, folder: RunFolder) -> None:
         self.settings, self.folder = settings, folder
         self.corpus = corpus = load_corpus(settings.data)
-        self.first_step = _resumed_step(folder, corpus)
         accumulation = settings.trainer.accumulate_grad_batches
         schedule = Schedule.of(settings, len(corpus.train))
         card = Card(settings, corpus.tokenizer, corpus.labels, corpus.fingerprint)
         self.module = TextClassifier(card, card.build())
+        if self.module.model.linear is not None:
+            self.module.model.linear.fit(*pack(corpus.train.sequences(slice(None))), torch.tensor(corpus.train.labels))
         self.data = TextDataModule(corpus, settings.data.batch_size, accumulation, settings.seed)
         self.curves = Curves()
         self.profiles = DepthProfiles(self.module.model.encoder, folder, settings.diagnostics.profile_every)
         self.checkpoints = Checkpoints(folder, schedule, settings.checkpoint_seconds, settings.trainer.patience)
+        self.first_step = self._look_at_last_checkpoint()
         self.trainer: Trainer = build_trainer(
             settings,
             self._callbacks(),
@@ -49,6 +52,17 @@ class Run:
             val_check_interval=schedule.validate_every * accumulation,
             check_val_every_n_epoch=None,
         )
+
+    def _look_at_last_checkpoint(self) -> int:
+        """The step to go on from. Lightning restores the rest, but some of it too late for the logger and patience."""
+        if not self.folder.last.exists():
+            return 0
+        checkpoint = read_checkpoint(self.folder.last)
+        if checkpoint["skipnorm"]["fingerprint"] != self.corpus.fingerprint:
+            raise UserError(f"The data has changed since {self.folder} began. Point data.path at the original.")
+        for callback in (self.curves, self.checkpoints):
+            callback.load_state_dict(checkpoint["callbacks"][callback.state_key])
+        return checkpoint["global_step"]
 
     def _callbacks(self) -> list[Callback]:
         settings = self.settings
@@ -60,10 +74,14 @@ class Run:
         added = [factory(f"callbacks.{name}", callback)() for name, callback in settings.callbacks.items()]
         return [self.curves, *(callback for wanted, callback in optional if wanted), *added, self.checkpoints]
 
+    def open_logger(self) -> None:
+        if self.trainer.is_global_zero:
+            self.trainer.logger = build_logger(self.settings, self.folder, self.first_step)
+            self.curves.log_again(self.trainer, self.first_step)
+
     def complete(self) -> Result:
         trainer = self.trainer
-        if trainer.is_global_zero:
-            trainer.logger = build_logger(self.settings, self.folder, self.first_step)
+        self.open_logger()
         try:
             status = self._fit()
             result = self._result(status)
@@ -131,14 +149,3 @@ class Run:
             for batch in batches:
                 scores.add(best(batch.to(device)), batch.labels)
         return {"val/acc_batch_statistics": scores.compute("val")["val/acc"]}
-
-
-def _resumed_step(folder: RunFolder, corpus: Corpus) -> int:
-    if not folder.last.exists():
-        return 0
-    checkpoint = read_checkpoint(folder.last)
-    if checkpoint["skipnorm"]["fingerprint"] != corpus.fingerprint:
-        raise UserError(
-            f"The data has changed since {folder} began. Point data.path at the original, or start a new run."
-        )
-    return checkpoint["global_step"]

@@ -1,6 +1,8 @@
 """Open checkpoints and stored settings without running code that they bring."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,12 +42,9 @@ class Card:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
+    with _readable(path):
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        stored_format = checkpoint["skipnorm"]["format"]
-    except Exception as error:  # a damaged or foreign file can fail in any of torch's, zip's or pickle's ways
-        raise UserError(f"{path} is cut off, or is not a skipnorm checkpoint. Copy it again from its run.") from error
-    require_known_format(stored_format, path)
+        require_known_format(checkpoint.get("skipnorm")["format"], path)
     return checkpoint
 
 
@@ -55,16 +54,25 @@ def load_model(run: str | Path, trust: bool = False) -> tuple[Card, Classifier]:
     if not path.is_file():
         raise UserError(f"{path} does not exist. Give a checkpoint, or the folder of a run that has validated.")
     checkpoint = read_checkpoint(path)
-    stored = checkpoint["skipnorm"]
-    settings = Settings.parse(stored["config"]).model_copy(update={"callbacks": {}})
-    if not trust:
-        require_own_code(settings, path)
-    card = Card(settings, Tokenizer.from_str(stored["tokenizer"]), stored["labels"], stored["fingerprint"])
-    model = card.build()
-    model.load_state_dict(
-        {name.removeprefix(WEIGHT_PREFIX): weight for name, weight in checkpoint["state_dict"].items()}
-    )
+    with _readable(path):
+        stored = checkpoint["skipnorm"]
+        settings = Settings.parse(stored["config"]).model_copy(update={"callbacks": {}})
+        if not trust:
+            require_own_code(settings, path)
+        card = Card(settings, Tokenizer.from_str(stored["tokenizer"]), stored["labels"], stored["fingerprint"])
+        model = card.build()
+        model.load_state_dict({name.removeprefix(WEIGHT_PREFIX): w for name, w in checkpoint["state_dict"].items()})
     return card, model
+
+
+@contextmanager
+def _readable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # a damaged or foreign file can fail in any of torch's, zip's or pickle's ways
+        raise UserError(f"{path} is cut off, or is not a skipnorm checkpoint. Copy it again from its run.") from error
 
 
 def require_own_code(settings: Settings, source: Path) -> None:

@@ -1,0 +1,151 @@
+"""Several CPU processes, over loopback, against one."""
+
+import csv
+import socket
+import sys
+
+import pytest
+
+from skipnorm.runs import RunFolder
+from tests.helpers import TINY, assert_same_weights, finish, leftovers, run, scalars, start, train, wait_until, weights
+
+# Batch norm, a short last batch, and fewer validation examples than ranks.
+EXACT = [
+    "model.dropout=0",
+    "norm=batch",
+    "residual=denseformer",
+    "trainer.log_every_n_steps=1",
+    "data.train_size=66",
+    "data.val_size=2",
+]
+DDP = ["trainer=ddp", "trainer.devices=2"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
+
+
+def assert_same_run(folder, expected):
+    curves, expected_curves = scalars(folder), scalars(expected)
+    for tag in (tag for tag in expected_curves if tag.startswith(("grad_norm/", "train/", "test/"))):
+        assert dict(curves[tag]) == pytest.approx(dict(expected_curves[tag]), rel=1e-3), tag
+    tables = (csv.DictReader(each.profiles.read_text().splitlines()) for each in (folder, expected))
+    for rows in zip(*tables, strict=True):
+        # Adam turns the rounding noise of gradients that are really zero into whole steps, so weight updates differ.
+        ours, theirs = (
+            {k: float(v) for k, v in row.items() if k not in ("underflow", "weight_update_ratio")} for row in rows
+        )
+        assert ours == pytest.approx(theirs, rel=2e-3)
+    result, expected_result = folder.read_result(), expected.read_result()
+    assert (result.metrics["test/examples"], result.metrics["val/examples"]) == (101, 2)
+    assert (result.metrics["test/correct"], result.train_tokens) == (
+        expected_result.metrics["test/correct"],
+        expected_result.train_tokens,
+    )
+
+
+@pytest.fixture(scope="module")
+def one_device(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("one"), *EXACT)[1]
+
+
+def test_accumulation_equals_a_larger_batch(tmp_path):
+    options = [*EXACT, "norm=layer"]  # batch norm's statistics cannot span accumulated batches
+    accumulated = train(tmp_path / "a", *options, "data.batch_size=8", "trainer.accumulate_grad_batches=4")[1]
+    assert_same_run(accumulated, train(tmp_path / "b", *options)[1])
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 3), ("fsdp", 2)])
+def test_more_devices_run_the_same_experiment(tmp_path, one_device, strategy, ranks):
+    run("train", "-m", *TINY, *EXACT, f"trainer={strategy}", f"trainer.devices={ranks}", "name=s", cwd=tmp_path)
+    (folder,) = map(RunFolder, tmp_path.glob("outputs/s/job_*"))
+    assert folder.read_result().hardware["devices"] == ranks
+    assert_same_run(folder, one_device)
+
+
+def test_a_ddp_sweep_leaves_one_folder_per_job_and_no_process(tmp_path):
+    run("train", "-m", *TINY, *DDP, "model=prenorm,postnorm", "norm=layer,rms", cwd=tmp_path)
+    assert not leftovers(tmp_path)
+    folders = [RunFolder(path) for path in sorted(tmp_path.glob("outputs/*/*")) if path.is_dir()]
+    expected = [(model, norm) for model in ("postnorm", "prenorm") for norm in ("layer", "rms")]
+    for folder, (model, norm) in zip(folders, expected, strict=True):
+        names = weights(folder.best)
+        assert folder.path.name.startswith(f"model-{model}_norm-{norm}_")
+        assert any("norm_after_merge" in name for name in names) == (model == "postnorm")
+        assert any("norm" in name and name.endswith("bias") for name in names) == (norm == "layer")
+        assert folder.read_result().metrics["test/examples"] == 101
+
+
+def test_torchrun_makes_one_run_folder(tmp_path, one_device):
+    torchrun = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    )
+    run("train", *TINY, *EXACT, "trainer=ddp", cwd=tmp_path, python=torchrun)
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert_same_run(RunFolder(folder), one_device)
+
+
+@pytest.mark.parametrize("starter", ["by hand", "srun"])
+def test_two_nodes_finish_one_job_in_one_folder(tmp_path, one_device, starter):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    slurm = {
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_NTASKS": "2",
+        "SLURM_NNODES": "2",
+        "SLURM_LOCALID": "0",
+        "SLURM_NTASKS_PER_NODE": "1",
+    }
+    places = [
+        {"NODE_RANK": n} if starter == "by hand" else {**slurm, "SLURM_PROCID": n, "SLURM_NODEID": n} for n in "01"
+    ]
+    job = [*TINY, *EXACT, "trainer=ddp", "trainer.devices=1", "trainer.num_nodes=2"]
+    for node in [start("train", *job, cwd=tmp_path, env=meeting | place) for place in places]:
+        finish(node)
+    (folder,) = tmp_path.glob("outputs/*/*")
+    assert_same_run(RunFolder(folder), one_device)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "stops"), [("ddp", {"SIGTERM": 130, "SIGKILL": -9}), ("fsdp", {"SIGINT": 130})], ids=str
+)
+def test_several_devices_resume_bit_for_bit(tmp_path, strategy, stops):
+    job = [*TINY, f"trainer={strategy}", "trainer.devices=2", "trainer.max_steps=60", "trainer.val_check_interval=9"]
+    job.append("+callbacks.stop._target_=tests.callbacks.SignalAt")
+    run("train", *job, "hydra.run.dir=unbroken", cwd=tmp_path)
+    arguments = [*job, "hydra.run.dir=run"]
+    for turn, (name, status) in enumerate(stops.items()):
+        run(
+            "train",
+            *arguments,
+            cwd=tmp_path,
+            env={"SIGNAL_STEP": str(5 + 30 * turn), "SIGNAL_NAME": name},
+            status=status,
+        )
+        wait_until(lambda: not leftovers(tmp_path), seconds=10)
+        arguments = ["resume=run", "trust=true"]
+    assert 0 < len(scalars(RunFolder(tmp_path / "run"))["train/loss"]) < 6
+    (tmp_path / "run").rename(tmp_path / "moved")
+    run("train", "resume=moved", "trust=true", cwd=tmp_path)
+    assert_same_weights(RunFolder(tmp_path / "moved").last, RunFolder(tmp_path / "unbroken").last)
+
+
+def test_every_choice_trains_under_ddp_and_restores_from_its_checkpoint(tmp_path):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    # With -m, torchrun runs this module; the script's path that `start` appends is just an unused argument.
+    run("train", cwd=tmp_path, python=(*torchrun, "-m", "tests.commands.every_choice"))
+    results = [RunFolder(file.parent).read_result() for file in tmp_path.glob("*/result.json")]
+    assert len(results) >= 12
+    assert all((result.status, result.hardware["devices"], result.steps) == ("ok", 2, 4) for result in results)

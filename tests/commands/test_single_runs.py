@@ -1,0 +1,158 @@
+"""The commands, started as a user starts them."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import yaml
+
+from skipnorm.cli import train as train_command
+from skipnorm.runs import RunFolder
+from tests.helpers import ROOT, TINY, assert_same_weights, choices, finish, run, scalars, start, train
+
+
+def refusal(monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
+    with pytest.raises(SystemExit) as stop:
+        train_command.main()
+    assert stop.value.code not in (0, None)
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+def test_a_run_says_where_its_results_are_and_warns_of_nothing(tmp_path):
+    done = run(
+        "train", *TINY, "model=postnorm", "norm=rms", "name=first try", "trainer.enable_progress_bar=true", cwd=tmp_path
+    )
+    (folder,) = (tmp_path / "outputs" / "first-try").iterdir()
+    assert folder.name.startswith("postnorm-rms-add-depth2-seed0-")
+    assert f"tensorboard --logdir {folder.relative_to(tmp_path)}" in done.stdout
+    assert all(re.match("Learning|Tokenising", line) for line in done.stderr.splitlines())
+    assert not re.search("warn|tip", done.stdout, re.IGNORECASE)
+    assert all((folder / name).exists() for name in ("train.log", "checkpoints/best.ckpt", "checkpoints/last.ckpt"))
+    result = json.loads((folder / "result.json").read_text())
+    assert result["config"] == yaml.safe_load((folder / "config.yaml").read_text())
+    assert (result["status"], result["config"]["choices"]["norm"], result["metrics"]["test/examples"]) == (
+        "ok",
+        "rms",
+        101,
+    )
+
+
+@pytest.mark.parametrize("command", ["train", "probe"])
+def test_help_lists_the_choices_without_importing_torch(tmp_path, command):
+    done = run(command, "--help", cwd=tmp_path, python=(sys.executable, "-X", "importtime"))
+    assert all(f"{group}: {', '.join(choices(group))}" in done.stdout for group in ("model", "norm", "residual"))
+    assert not re.search(r"\| +(torch|lightning|datasets)$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("model.dropuot=0.3", "Unknown key 'model.dropuot'. Did you mean 'model.dropout'"),
+        ("+model.dropuot=0.3", "Unknown key 'model.dropuot'. Did you mean 'model.dropout'"),
+        ("+sed=1", "Did you mean 'seed'"),
+        ("+norm.epps=1", "Did you mean 'norm.eps'"),
+        ("norm.eps=tiny", "options of norm and residual"),
+        ("+trainer.max_epoch=1", "Did you mean 'trainer.max_epochs'"),
+        ("+trainer.fast_dev_run=true", "Use debug=quick"),
+        ("norm=rmss", "norm=rmss. Choose from: .*rms"),
+        ("model.heads=3", "model.heads=3 does not divide model.width=16"),
+        ("model.depth=-1", "model.depth=-1 .* greater than or equal to 1"),
+        ("model.depth=1000000", "less than or equal to 10000"),
+        ("data.train_size=0", "data.train_size=0"),
+        ("data=imdb data.path=no/such/folder", "no/such/folder does not exist.*data=synthetic"),
+        ("model=deepnorm residual=none", "model=deepnorm cannot go with residual=none"),
+        ("seed=0,1", "Add -m"),
+        ("-m seed=0,1 +optim.rate=1", "Unknown key 'optim.rate'"),
+        ("-m seed=range(99999999)", "more than 10,000 jobs"),
+        ("resume=nowhere", "nowhere is not a run folder"),
+        ("trainer.precision=16", "needs a GPU"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_no_run(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    base = [override for override in TINY if not (override == "data=synthetic" and "data=imdb" in arguments)]
+    flags, overrides = (["-m"], arguments.split()[1:]) if arguments.startswith("-m") else ([], arguments.split())
+    assert re.search(message, refusal(monkeypatch, capsys, *flags, *base, *overrides))
+    assert not list(tmp_path.glob("outputs/*/*"))
+
+
+def test_an_old_run_is_neither_overwritten_nor_changed_nor_trusted(tmp_path, monkeypatch, capsys):
+    _, folder = train(tmp_path)
+    before = folder.result.read_bytes()
+    assert "already holds a run" in refusal(monkeypatch, capsys, *TINY, f"hydra.run.dir={tmp_path}")
+    assert "would change the experiment" in refusal(monkeypatch, capsys, f"resume={tmp_path}", "optim.lr=0.5")
+    folder.config.write_text(folder.config.read_text().replace("skipnorm.model.norms.LayerNorm", "elsewhere.Norm"))
+    assert "trust=true" in refusal(monkeypatch, capsys, f"resume={tmp_path}")
+    assert folder.result.read_bytes() == before
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 130), ("SIGKILL", -9)])
+def test_a_signal_then_a_move_then_resume_equals_an_unbroken_run(tmp_path, name, status):
+    job = [
+        "+callbacks.stop._target_=tests.callbacks.SignalAt",
+        "trainer.max_steps=10",
+        "trainer.val_check_interval=4",
+        "trainer.log_every_n_steps=1",
+    ]
+    _, unbroken = train(tmp_path / "unbroken", *job)
+    run(
+        "train",
+        *TINY,
+        *job,
+        "hydra.run.dir=run",
+        cwd=tmp_path,
+        env={"SIGNAL_STEP": "6", "SIGNAL_NAME": name},
+        status=status,
+    )
+    folder = RunFolder((tmp_path / "run").rename(tmp_path / "moved"))
+    assert name == "SIGKILL" or (folder.read_result().status, folder.read_result().steps) == ("interrupted", 7)
+    run("train", "resume=moved", "trust=true", cwd=tmp_path)
+    assert_same_weights(folder.last, unbroken.last)
+    assert scalars(folder) == scalars(unbroken)
+
+
+def test_probes_of_a_sweep_share_a_figure(tmp_path):
+    done = run(
+        "probe",
+        "-m",
+        "data=synthetic",
+        "model=deepnorm",
+        "norm=none",
+        "model.depth=30",
+        "residual=add,none,rezero",
+        "name=p",
+        cwd=tmp_path,
+    )
+    reports = [json.loads(file.read_text()) for file in sorted(tmp_path.glob("outputs/p/*/probe.json"))]
+    assert [(report["config"]["choices"]["residual"], len(report["blocks"])) for report in reports] == [
+        ("add", 30),
+        ("rezero", 30),
+    ]
+    assert "Refused: model=deepnorm cannot go with residual=none" in done.stderr
+    assert (tmp_path / "outputs/p/probe.png").exists() and "Drifting activations" in done.stdout
+
+
+def test_the_wheel_runs_the_guides_own_residual_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    for path, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(text)
+    program = "import skipnorm.cli.train as train; assert '/site/' in train.__file__; train.main()"
+    arguments = ["--config-dir", "my_conf", "-m", *TINY, "residual=add,blend", "name=own"]
+    process = start(
+        "train",
+        cwd=tmp_path,
+        python=(sys.executable, "-c", f"import sys; sys.argv[1:] = {arguments}; {program}"),
+        env={"PYTHONPATH": str(tmp_path / "site")},
+    )
+    finish(process)
+    shutil.rmtree(tmp_path / "site")
+    folder = RunFolder(next(tmp_path.glob("outputs/own/residual-blend_*")))
+    assert "grad_norm_residual/block_001" in scalars(folder) and folder.profiles.exists()

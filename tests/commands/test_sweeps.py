@@ -1,0 +1,74 @@
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from skipnorm.cli.parallel import free_slot
+from skipnorm.runs import RunFolder
+from tests.helpers import TINY, assert_same_weights, finish, leftovers, run, start, train, wait_until
+
+
+def jobs_of(sweep):
+    return [RunFolder(config.parent) for config in sorted(Path(sweep).glob("*/result.json"))]
+
+
+def test_a_sweep_goes_on_past_every_kind_of_bad_job_and_can_be_repeated(tmp_path):
+    sweep = ["-m", *TINY, "name=s", "+callbacks.fail._target_=tests.callbacks.FailForSeedOne", "norm=none"]
+    varying = ["seed=1,0", "model.heads=2,3", "optim.lr=0.001,1e12"]
+    done = run("train", *sweep, *varying, cwd=tmp_path, status=1)
+    table = re.findall(r"^ \d +\d +\S+ +(\w+)", done.stdout, re.MULTILINE)
+    assert table == ["failed", "failed", "refused", "refused", "ok", "diverged", "refused", "refused"]
+    assert "the disk is on fire" in done.stderr
+    good = RunFolder(next(tmp_path.glob("outputs/s/seed-0_heads-2_lr-0.001_*")))
+    assert_same_weights(good.last, train(tmp_path / "alone", "norm=none")[1].last)
+
+    (tmp_path / "mended").touch()
+    written = good.last.stat().st_mtime_ns
+    again = run("train", *sweep, *varying, "model.dropout=0.1,0.2", cwd=tmp_path)
+    assert again.stdout.count("Already finished") == 2 and good.last.stat().st_mtime_ns == written
+    finished = [result for job in jobs_of(tmp_path / "outputs/s") if (result := job.read_result()).finished]
+    assert sorted(result.config["model"]["dropout"] for result in finished) == [0.1] * 4 + [0.2] * 4
+
+
+def test_an_interrupted_sweep_stops_and_then_resumes_its_broken_job(tmp_path):
+    sweep = ["-m", *TINY, "name=s", "seed=0,1", "+callbacks.stop._target_=tests.callbacks.SignalAt"]
+    run("train", *sweep, cwd=tmp_path, env={"SIGNAL_STEP": "1"}, status=130)
+    (broken,) = jobs_of(tmp_path / "outputs/s")
+    assert broken.read_result().steps == 2
+    run("train", *sweep, cwd=tmp_path)
+    assert [job.read_result().status for job in jobs_of(tmp_path / "outputs/s")] == ["ok", "ok"]
+    assert "Restored all states" in broken.log.read_text()
+
+
+@pytest.mark.parametrize(
+    "launcher", [["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], ["hydra/launcher=submitit_local"]], ids=str
+)
+def test_launchers_give_the_numbers_of_a_single_run(tmp_path, launcher):
+    run("train", "-m", *TINY, *launcher, "name=s", "seed=0,1", cwd=tmp_path)
+    first, second = jobs_of(tmp_path / "outputs/s")
+    assert first.read_result().status == "ok"
+    assert_same_weights(second.last, train(tmp_path / "alone", "seed=1")[1].last)
+
+
+def test_ctrl_c_saves_the_jobs_that_run_side_by_side(tmp_path):
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    process = start("train", "-m", *TINY, *launcher, "name=s", "seed=0,1,2", "trainer.max_steps=100000", cwd=tmp_path)
+    try:
+        wait_until(lambda: len(list(tmp_path.glob("outputs/s/*/profiles.csv"))) == 2)
+    finally:
+        os.killpg(process.pid, signal.SIGINT)
+    finish(process, status=130)
+    assert [(job.read_result().status, job.last.exists()) for job in jobs_of(tmp_path / "outputs/s")] == [
+        ("interrupted", True)
+    ] * 2
+    wait_until(lambda: not leftovers(tmp_path), seconds=10)
+
+
+def test_parallel_jobs_get_different_gpus(tmp_path):
+    with free_slot(tmp_path, 2) as first:
+        with free_slot(tmp_path, 2) as second:
+            assert (first, second) == (0, 1)
+        with free_slot(tmp_path, 2) as third:
+            assert third == 1
