@@ -121,9 +121,7 @@ def sweeps(folder: Path, rounds: int) -> None:
         (sweep(8, "trainer.max_steps=100"), sweep(8, "trainer.max_steps=100", "hydra/launcher=joblib"))
         for _ in range(rounds)
     ]
-    print(
-        f"8 jobs of 100 steps, seconds in turn and with joblib: {pairs}; {median(a / b for a, b in pairs):.2f} times as fast"
-    )
+    print(f"8 jobs, in turn and with joblib: {pairs}; {median(a / b for a, b in pairs):.2f} times as fast")
 
 
 def soak(folder: Path, rounds: int) -> None:

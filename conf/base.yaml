@@ -34,7 +34,7 @@ data:
 
 optim: # AdamW, with a linear warm-up and then a linear decay to zero
   lr: 1.0e-3
-  embedding_lr: 3.0e-3
+  embedding_lr: 1.0e-2
   warmup_steps: 70
   weight_decay: 0.01
   clip: 1.0 # the largest total gradient norm; 0 turns clipping off

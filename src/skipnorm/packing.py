@@ -26,8 +26,8 @@ class Layout:
         offsets = np.concatenate([[0], counts.cumsum()])
         owners = np.repeat(np.arange(len(counts)), counts)
         positions = np.arange(offsets[-1]) - offsets[owners]
-        tensors = map(torch.from_numpy, (offsets.astype(np.int32), positions, owners))
-        return cls(counts, int(counts.max(initial=0)), *tensors)
+        longest, tensor = int(counts.max(initial=0)), torch.from_numpy
+        return cls(counts, longest, tensor(offsets).int(), tensor(positions), tensor(owners))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

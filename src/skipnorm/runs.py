@@ -5,7 +5,8 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -95,6 +96,14 @@ class RunFolder:
         writer.writerows(rows)
         write_text(self.profiles, text.getvalue())
 
+    def read_profiles(self) -> dict[int, list[dict[str, float]]]:
+        """For each profiled step, one row for each block. An empty cell becomes NaN."""
+        profiles = defaultdict(list)
+        for row in csv.DictReader(self.profiles.read_text().splitlines()) if self.profiles.exists() else ():
+            row["underflow"] = str(int(row["underflow"] == "True"))
+            profiles[int(row["step"])].append({name: float(cell or "nan") for name, cell in row.items()})
+        return dict(profiles)
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other jobs out. The system frees the lock when the process ends, however it ends."""
@@ -108,6 +117,13 @@ class RunFolder:
     def remove_if_empty(self) -> None:
         if self.path.is_dir() and not any(self.path.iterdir()) and not self.path.samefile("."):
             self.path.rmdir()
+
+
+def find_run_folders(roots: Iterable[Path]) -> list[RunFolder]:
+    """Every run at or below these folders, once."""
+    marks = (file for root in roots for name in ("config.yaml", "result.json") for file in root.rglob(name))
+    folders = {file.parent.resolve() for file in marks if file.parent.name != ".hydra"}
+    return [RunFolder(folder) for folder in sorted(folders) if not any(above in folders for above in folder.parents)]
 
 
 def require_known_format(stored: Any, source: Path) -> None:

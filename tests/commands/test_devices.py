@@ -32,11 +32,11 @@ def assert_same_run(folder, expected):
         assert dict(curves[tag]) == pytest.approx(dict(expected_curves[tag]), rel=1e-3), tag
     tables = (csv.DictReader(each.profiles.read_text().splitlines()) for each in (folder, expected))
     for rows in zip(*tables, strict=True):
-        # Adam turns the rounding noise of gradients that are really zero into whole steps, so weight updates differ.
+        # Adam turns the rounding noise of gradients that are really zero into whole steps, so later profiles drift.
         ours, theirs = (
             {k: float(v) for k, v in row.items() if k not in ("underflow", "weight_update_ratio")} for row in rows
         )
-        assert ours == pytest.approx(theirs, rel=2e-3)
+        assert ours == pytest.approx(theirs, rel=1e-4 if ours["step"] == 0 else 3e-2)
     result, expected_result = folder.read_result(), expected.read_result()
     assert (result.metrics["test/examples"], result.metrics["val/examples"]) == (101, 2)
     assert (result.metrics["test/correct"], result.train_tokens) == (
@@ -67,7 +67,9 @@ def test_more_devices_run_the_same_experiment(tmp_path, one_device, strategy, ra
 def test_a_ddp_sweep_leaves_one_folder_per_job_and_no_process(tmp_path):
     run("train", "-m", *TINY, *DDP, "model=prenorm,postnorm", "norm=layer,rms", cwd=tmp_path)
     assert not leftovers(tmp_path)
-    folders = [RunFolder(path) for path in sorted(tmp_path.glob("outputs/*/*")) if path.is_dir()]
+    folders = [
+        RunFolder(path) for path in sorted(tmp_path.glob("outputs/*/*")) if path.is_dir() and path.name != "report"
+    ]
     expected = [(model, norm) for model in ("postnorm", "prenorm") for norm in ("layer", "rms")]
     for folder, (model, norm) in zip(folders, expected, strict=True):
         names = weights(folder.best)

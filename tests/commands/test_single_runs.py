@@ -20,8 +20,9 @@ def refusal(monkeypatch, capsys, *arguments):
     with pytest.raises(SystemExit) as stop:
         train_command.main()
     assert stop.value.code not in (0, None)
-    (line,) = capsys.readouterr().err.splitlines()
-    return line
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) == 1, lines
+    return lines[0]
 
 
 def test_a_run_says_where_its_results_are_and_warns_of_nothing(tmp_path):

@@ -18,10 +18,10 @@ def test_a_sweep_goes_on_past_every_kind_of_bad_job_and_can_be_repeated(tmp_path
     sweep = ["-m", *TINY, "name=s", "+callbacks.fail._target_=tests.callbacks.FailForSeedOne", "norm=none"]
     varying = ["seed=1,0", "model.heads=2,3", "optim.lr=0.001,1e12"]
     done = run("train", *sweep, *varying, cwd=tmp_path, status=1)
-    table = re.findall(r"^ \d +\d +\S+ +(\w+)", done.stdout, re.MULTILINE)
-    assert table == ["failed", "failed", "refused", "refused", "ok", "diverged", "refused", "refused"]
+    table = re.findall(r"^ \d +\d +\S+ +([a-z]+)", done.stdout, re.MULTILINE)
+    assert table == ["failed", "failed", "ok", "diverged", *["refused"] * 4]
     assert "the disk is on fire" in done.stderr
-    good = RunFolder(next(tmp_path.glob("outputs/s/seed-0_heads-2_lr-0.001_*")))
+    good = RunFolder(next(tmp_path.glob("outputs/s/heads-2_seed-0_lr-0.001_*")))
     assert_same_weights(good.last, train(tmp_path / "alone", "norm=none")[1].last)
 
     (tmp_path / "mended").touch()

@@ -25,8 +25,13 @@ NOT_SETTINGS = ("hydra", "resume", "trust")  # they say how to find the settings
 
 def run_hydra(config_name: str, task: Callable[[DictConfig], Any]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us before Hydra prints them
+
+    def guarded(config: DictConfig) -> None:
+        with one_line_errors():  # Hydra would put a line of its own before a job's error
+            task(config)
+
     with one_line_errors():
-        hydra.main(str(CONF), config_name, version_base="1.3")(task)()
+        hydra.main(str(CONF), config_name, version_base="1.3")(guarded)()
 
 
 @contextmanager
@@ -51,6 +56,10 @@ def fail(reason: object, status: int = BAD_INPUT) -> NoReturn:
 
 
 def settings_from(config: DictConfig, choices: Any) -> Settings:
+    return Settings.parse(plain_config(config, choices))
+
+
+def plain_config(config: DictConfig, choices: Any) -> dict[str, Any]:
     """`choices` is Hydra's record of what was picked from each group."""
     plain: Any = OmegaConf.to_container(
         OmegaConf.masked_copy(config, [str(key) for key in config if key not in NOT_SETTINGS]), resolve=True
@@ -59,7 +68,7 @@ def settings_from(config: DictConfig, choices: Any) -> Settings:
     data = plain.get("data")
     if isinstance(data, dict) and data.get("path") and (path := Path(str(data["path"])).expanduser()).exists():
         data["path"] = str(path.resolve())  # so that the run can be resumed from any folder
-    return Settings.parse(plain)
+    return plain
 
 
 def explain_hydra(error: Exception) -> str:
@@ -72,7 +81,7 @@ def explain_hydra(error: Exception) -> str:
         return f"Cannot read '{error.override}' ({message}). Write key=value, and quote odd values: \"key='a=b'\"."
     if key := re.match(r"Could not override '([^']+)'", message):
         section = getattr(error.__cause__, "parent_node", None)
-        return str(unknown_key(key[1], section.keys() if isinstance(section, DictConfig) else ()))
+        return str(unknown_key(key[1], map(str, section) if isinstance(section, DictConfig) else ()))
     if message.startswith("Ambiguous value"):
         return f"{message}. Add -m to sweep over the values."
     return message

@@ -10,21 +10,23 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from skipnorm.cli import sweeps
-from skipnorm.cli.app import INTERRUPTED, run_hydra, settings_from
+from skipnorm.cli.app import INTERRUPTED, one_line_errors, plain_config, run_hydra, settings_from
 from skipnorm.cli.folders import register_resolvers
 from skipnorm.cli.parallel import beside_other_jobs
+from skipnorm.cli.report import report
 from skipnorm.cli.resuming import resumed_settings
 from skipnorm.cli.summary import print_result, print_table
 from skipnorm.errors import UserError
 from skipnorm.runs import Result, RunFolder
 from skipnorm.training import cluster, signals
-from skipnorm.training.job import check, run_job
+from skipnorm.training.job import check, check_hardware, run_job
 
 EXIT_STATUS = {"failed": 1, "interrupted": INTERRUPTED}
 
 
 def main() -> None:
     register_resolvers()
+    sweeps.planned.clear()
     signals.listen()
     try:
         run_hydra("train", _task)
@@ -55,6 +57,7 @@ def _single_run(config: DictConfig, folder: RunFolder) -> None:
         raise UserError(f"{folder} already holds a run. Go on with resume={folder}, or choose another folder.")
     if not (result and result.finished):
         check(settings)
+        check_hardware(settings)
         result = run_job(settings, folder)
     if cluster.is_leader() or result.error:
         print_result(settings.label(), result, folder)
@@ -73,7 +76,7 @@ def _sweep_job(config: DictConfig, folder: RunFolder) -> None:
     except UserError as refusal:
         print(f"Refused: {refusal}", file=sys.stderr)
         if not folder.config.exists():
-            folder.write_result(Result("refused", {"overrides": list(hydra.overrides.task)}, error=str(refusal)))
+            folder.write_result(Result("refused", plain_config(config, hydra.runtime.choices), error=str(refusal)))
         return
     try:
         if (earlier := folder.read_result()) and earlier.finished:
@@ -100,8 +103,12 @@ def _close_sweep() -> int:
     first = sweeps.planned[0]
     print()
     print_table([*first.varying, "status", "val/acc", "test/acc", "notes"], rows)
-    path = shlex.quote(str(RunFolder(first.folder.path.parent)))
-    print(f"\n  folder      {path}\n  curves      tensorboard --logdir {path}")
+    sweep = RunFolder(first.folder.path.parent)
+    if statuses & {"ok", "diverged"}:
+        with one_line_errors():
+            report([sweep.path], baseline=[])
+    path = shlex.quote(str(sweep))
+    print(f"  folder      {path}\n  curves      tensorboard --logdir {path}")
     if unfinished := [status for status in EXIT_STATUS if status in statuses]:
         print(f"  to go on    repeat the command with hydra.sweep.dir={path}")
     return EXIT_STATUS[unfinished[0]] if unfinished else 0

@@ -103,7 +103,8 @@ def _build_once(entry: Path, data: DataSettings, tokenizer: Tokenizer | None) ->
 
 
 def tokenise_split(texts: sources.Texts, name: str, tokenizer: Tokenizer, max_length: int) -> Split:
-    pieces, lengths = [], []
+    pieces: list[np.ndarray] = []
+    lengths: list[int] = []
     for chunk in _chunks(texts, name, "Tokenising"):
         sequences = encode(tokenizer, chunk)
         pieces.append(np.concatenate(sequences))

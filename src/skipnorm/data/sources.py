@@ -99,7 +99,8 @@ def _load_custom(data: DataSettings) -> Texts:
 
 
 def _load_imdb(data: DataSettings) -> Texts:
-    found, splits = _load_dataset(data), {}
+    found = _load_dataset(data)
+    splits: dict[str, Dataset] = {}
     for name in ("train", "test"):  # the Hub's third split, `unsupervised`, has no labels
         if name not in found or not len(found[name]):
             raise UserError(f"The {name} split of {data.path} is missing or empty. {WAYS_FORWARD['imdb']}")

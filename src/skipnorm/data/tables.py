@@ -103,7 +103,7 @@ def _read_table(path: Path, columns: Columns) -> Iterator[Example]:
 
 
 def _find_header(lines: list[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """The first line that names the most wanted columns, and the separator under which it does. Titles may come first."""
+    """The first line that names the most wanted columns, with its separator. Titles may come before it."""
     wanted = {_plain(name) for name in columns if name}
     candidates = [
         (number, delimiter, next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), []))
@@ -125,7 +125,7 @@ def _rows(lines: list[str], header_line: int, delimiter: str, path: Path) -> lis
     except csv.Error as error:
         if "limit" in str(error):
             raise UserError(
-                f"{path}, line {start}, has a text of more than {MOST_CHARACTERS:,} characters, or a quote that is never closed."
+                f"{path}, line {start}, has a text of more than {MOST_CHARACTERS:,} characters, or an unclosed quote."
             ) from None
         if delimiter == "\t" and len({line.count("\t") for line in body if line.strip()}) == 1:
             # One row to a line: plain TSV, in which quotes are ordinary characters.

@@ -1,16 +1,17 @@
 """Figures of depth profiles."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 Rows = Sequence[dict[str, Any]]
 TITLES = {
@@ -23,18 +24,22 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 DASHES = ("-", "--", ":", "-.")
 
 
-def variants_figure(variants: dict[str, Rows]) -> Figure:
+def line_style(index: int) -> dict[str, Any]:
+    turn, colour = divmod(index, len(COLOURS))
+    return {"color": COLOURS[colour], "linestyle": DASHES[turn % len(DASHES)]}
+
+
+def variants_figure(variants: Mapping[str, Rows]) -> Figure:
     """Each measure against depth, with one line per variant."""
     figure = Figure(figsize=(13, 4 + 0.22 * -(-len(variants) // 2)), layout="constrained")
     for axes, measure in zip(figure.subplots(1, len(TITLES)), TITLES, strict=True):
         for index, (label, rows) in enumerate(variants.items()):
-            turn, colour = divmod(index, len(COLOURS))
-            _line(axes, rows, measure, label, color=COLOURS[colour], linestyle=DASHES[turn % len(DASHES)])
+            _line(axes, rows, measure, label, **line_style(index))
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
-def training_figure(profiles: dict[int, Rows] | dict[int, list[dict[str, Any]]]) -> Figure:
+def training_figure(profiles: Mapping[int, Rows]) -> Figure:
     """Above, each measure against depth at a few steps. Below, the same at every profiled step."""
     figure = Figure(figsize=(13, 7))
     grid = figure.subplots(2, len(TITLES))
@@ -45,7 +50,7 @@ def training_figure(profiles: dict[int, Rows] | dict[int, list[dict[str, Any]]])
         for step, colour in zip(shown, colormaps["viridis"](np.linspace(0.85, 0, len(shown))), strict=True):
             _line(lines, profiles[step], measure, f"step {step}", color=colour)
         image = heatmap.imshow(
-            np.transpose([_values(profiles[step], measure) for step in steps]),
+            np.transpose([plotted_values(profiles[step], measure) for step in steps]),
             aspect="auto",
             origin="lower",
             interpolation="nearest",
@@ -54,7 +59,9 @@ def training_figure(profiles: dict[int, Rows] | dict[int, list[dict[str, Any]]])
         ticks = range(0, len(steps), -(-len(steps) // 7))
         heatmap.set(xticks=ticks, xticklabels=[steps[tick] for tick in ticks], xlabel="step", ylabel="block")
         heatmap.yaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        figure.colorbar(image, ax=heatmap, format=_powers_of_ten() if measure in LOGARITHMIC else None)
+        scale = figure.colorbar(image, ax=heatmap)
+        if measure in LOGARITHMIC:
+            powers_of_ten(scale.ax.yaxis)
     grid[1, 0].set_title("grey: underflowed or not finite", fontsize="small")
     grid[0, 0].legend(frameon=False)
     return figure
@@ -69,27 +76,31 @@ def save(figure: Figure, path: Path) -> np.ndarray:
     return pixels
 
 
-def _values(rows: Rows, measure: str) -> np.ndarray:
+def plotted_values(rows: Rows, measure: str) -> np.ndarray:
     """Exponents for the logarithmic measures: a log axis fails on the hundreds of decades that occur here."""
     values = np.array([row[measure] for row in rows], float)
     if measure == "grad_norm":
-        values[[row["underflow"] for row in rows]] = np.nan
+        values[[bool(row["underflow"]) for row in rows]] = np.nan
     if measure in LOGARITHMIC:
         values = np.log10(np.where(values > 0, values, np.nan))
     return np.where(np.isfinite(values), values, np.nan)
 
 
 def _line(axes: Axes, rows: Rows, measure: str, label: str, **style: Any) -> None:
-    axes.plot(_values(rows, measure), label=label.replace("$", r"\$"), marker="." if len(rows) <= 24 else "", **style)
+    axes.plot(
+        plotted_values(rows, measure), label=label.replace("$", r"\$"), marker="." if len(rows) <= 24 else "", **style
+    )
     axes.set(title=TITLES[measure], xlabel="block")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(alpha=0.3)
     if measure in LOGARITHMIC:
-        axes.yaxis.set_major_formatter(_powers_of_ten())
+        powers_of_ten(axes.yaxis)
     if measure == "grad_norm" and (lost := [row["block"] for row in rows if row["underflow"]]):
         axes.plot(lost, [0.02] * len(lost), "x", color=style["color"], transform=axes.get_xaxis_transform())
         axes.set_ylabel("×: underflowed")
 
 
-def _powers_of_ten() -> FuncFormatter:
-    return FuncFormatter(lambda exponent, _: f"{10.0**exponent:.2g}" if abs(exponent) < 300 else f"1e{exponent:.0f}")
+def powers_of_ten(axis: Axis) -> None:
+    """Label an axis of exponents with the values that they stand for."""
+    axis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=3))
+    axis.set_major_formatter(lambda power, _: f"{10.0**power:.3g}" if abs(power) < 300 else f"1e{power:.0f}")

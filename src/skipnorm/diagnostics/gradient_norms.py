@@ -28,7 +28,7 @@ class GradientNorms(Callback):
         self._trainable: list[int] = []
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
-        every = self.every_n_steps or trainer.log_every_n_steps
+        every = self.every_n_steps or trainer.log_every_n_steps  # type: ignore[attr-defined]
         # Lightning counts each optimiser's step, so with several of them one batch is several steps.
         if not every or trainer.global_step // len(trainer.optimizers) % every:
             return

@@ -17,7 +17,7 @@ def find_blocks(model: nn.Module, pattern: str | None = None) -> list[nn.Module]
             examples = ", ".join(_plain(name) for name, _ in list(model.named_modules())[1:6])
             raise ValueError(f"No module's name matches blocks={pattern!r}. Names here look like: {examples}.")
         return _outermost(blocks)
-    containers = [
+    containers: list[nn.Module] = [
         module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     ]
     kinds = defaultdict(list)

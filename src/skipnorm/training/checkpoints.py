@@ -15,6 +15,8 @@ from skipnorm.training import signals
 from skipnorm.training.optim import Schedule
 from skipnorm.training.stored import read_checkpoint
 
+GPU_STEPS_BETWEEN_CHECKS = 10  # a check makes the host wait for the device
+
 
 class Diverged(Exception):
     """The loss is no longer finite."""
@@ -64,7 +66,7 @@ class Checkpoints(Checkpoint):
             trainer.should_stop = True  # this makes Lightning validate, even in mid-epoch
         if self.schedule.validates_at(step):
             self._agree(trainer)  # saving waits for the validation
-        elif pl_module.device.type == "cpu" or step % trainer.log_every_n_steps == 0:  # a GPU is not kept waiting
+        elif pl_module.device.type == "cpu" or step % GPU_STEPS_BETWEEN_CHECKS == 0:
             stopping, overdue = self._agree(trainer)
             if stopping or overdue:
                 self._save_last(trainer, stopping)

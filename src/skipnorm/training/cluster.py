@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from skipnorm.errors import UserError
+
 
 def is_rank() -> bool:
     """Whether torchrun, srun or skipnorm started this process as one of several."""
@@ -19,7 +21,16 @@ def is_leader() -> bool:
 
 
 def ranks_per_node() -> int:
+    if _is_slurm_task():
+        return int(os.environ["SLURM_NTASKS"]) // int(os.environ["SLURM_NNODES"])
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def require_meeting_point(nodes: int) -> None:
+    if nodes > 1 and (
+        missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]
+    ):
+        raise UserError(f"trainer.num_nodes={nodes} needs {', '.join(missing)} set on each node, or torchrun or srun.")
 
 
 def rank_variables(node: int, nodes: int, local_rank: int, per_node: int) -> dict[str, str]:
@@ -66,5 +77,5 @@ def _from_slurm() -> dict[str, str]:
 
     slurm = SLURMEnvironment(auto_requeue=False)
     nodes = int(os.environ["SLURM_NNODES"])
-    variables = rank_variables(slurm.node_rank(), nodes, slurm.local_rank(), slurm.world_size() // nodes)
+    variables = rank_variables(slurm.node_rank(), nodes, slurm.local_rank(), ranks_per_node())
     return variables | {"MASTER_ADDR": slurm.main_address, "MASTER_PORT": str(slurm.main_port)}

@@ -44,8 +44,8 @@ class Curves(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, _: Any, batch_idx: int) -> None:
         self._losses.append(outputs["loss"])  # Lightning has divided it by the number of accumulated batches
-        step = trainer.global_step - 1
-        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 and step % trainer.log_every_n_steps == 0:
+        step, every = trainer.global_step - 1, pl_module.settings.trainer.log_every_n_steps
+        if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 and step % every == 0:
             self._record_loss(trainer, pl_module, step)
 
     def _record_loss(self, trainer: Trainer, pl_module: Any, step: int) -> None:

@@ -35,6 +35,22 @@ def check(settings: Settings) -> None:
         check_further_keys(settings.trainer)
 
 
+def check_hardware(settings: Settings) -> None:
+    """Apart from `check`, because a sweep's jobs may run on another machine than the one that plans them."""
+    from skipnorm.training import hardware
+
+    trainer = settings.trainer
+    hardware.precision(trainer.precision, hardware.accelerator(trainer.accelerator))
+    devices = hardware.local_devices(trainer)
+    if not cluster.is_rank():
+        cluster.require_meeting_point(trainer.num_nodes)
+    elif trainer.devices not in ("auto", -1) and devices != cluster.ranks_per_node():
+        raise UserError(
+            f"trainer.devices is {devices}, but {cluster.ranks_per_node()} ranks were started on each node. "
+            "Use trainer=ddp or trainer=fsdp, and leave trainer.devices out."
+        )
+
+
 def run_job(settings: Settings, folder: RunFolder) -> Result:
     """Run on the devices asked for, or go on from the folder's last checkpoint. Errors become the result's status."""
     if not cluster.is_leader():
@@ -53,7 +69,7 @@ def _run_on_devices(settings: Settings, folder: RunFolder) -> Result:
         from skipnorm.training import hardware, workers
 
         trainer = settings.trainer
-        hardware.precision(trainer.precision, hardware.accelerator(trainer.accelerator))
+        check_hardware(settings)
         if cluster.is_rank():
             return run_here(settings, folder)
         if trainer.strategy == "auto" and hardware.local_devices(trainer) * trainer.num_nodes == 1:

@@ -60,7 +60,7 @@ def _columns(settings: Settings) -> dict[str, Any]:
     return {key: "null" if value is None else value for key, value in columns.items()}
 
 
-def _csv_rows(folder: RunFolder, before_step: int) -> list[dict[str, float]]:
+def _csv_rows(folder: RunFolder, before_step: int) -> list[dict[str, Any]]:
     if not (path := folder.path / "metrics.csv").exists():
         return []
     with path.open(newline="") as file:

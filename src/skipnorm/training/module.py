@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor
 
+from skipnorm.model.block import Sublayer
 from skipnorm.model.classifier import Classifier
 from skipnorm.packing import Batch
 from skipnorm.training.optim import build_optimizer, build_scheduler
@@ -41,7 +42,7 @@ class TextClassifier(LightningModule):
         (torch.default_generator.manual_seed if self.device.type == "cpu" else torch.manual_seed)(seed)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        # Lightning averages over devices and accumulated batches. Undo that, so each example of the step weighs the same.
+        # Lightning averages over devices and accumulated batches. Undo that, so all examples weigh the same.
         parts = self.trainer.world_size * self.trainer.accumulate_grad_batches
         return F.cross_entropy(self(batch), batch.labels, reduction="sum") * (parts / batch.step_examples)
 
@@ -70,10 +71,9 @@ class TextClassifier(LightningModule):
             from torch.distributed.fsdp import fully_shard
 
             # Each branch is gathered only while it runs. Residuals stay with the root: they also act between blocks.
-            for block in self.model.encoder.blocks:
-                for sublayer in block.children():
-                    fully_shard(sublayer.branch, mesh=self.device_mesh["data_parallel"])  # type: ignore[call-overload,index]
-            fully_shard(self.model, mesh=self.device_mesh["data_parallel"])  # type: ignore[index]
+            branches = [module.branch for module in self.modules() if isinstance(module, Sublayer)]
+            for module in (*branches, self.model):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])  # type: ignore[index]
         if self.settings.compile:
             for block in self.model.encoder.blocks:
                 block.compile(dynamic=True)  # in place, which keeps the weights' names

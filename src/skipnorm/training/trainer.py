@@ -52,7 +52,8 @@ class KeepSignals(Callback):
     def on_train_start(self, *_: Any) -> None:
         signals.listen()
 
-    on_test_start = on_train_start
+    def on_test_start(self, *_: Any) -> None:
+        signals.listen()
 
 
 def check_further_keys(trainer: TrainerSettings) -> None:

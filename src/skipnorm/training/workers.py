@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from skipnorm.errors import UserError
 from skipnorm.runs import Result, RunFolder
 from skipnorm.settings import Settings
 from skipnorm.training import cluster, hardware, signals
@@ -74,10 +73,6 @@ def _supervise(workers: list[subprocess.Popen]) -> int | None:
 
 def _meeting_point(nodes: int) -> dict[str, str]:
     if nodes > 1:
-        if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK") if name not in os.environ]:
-            raise UserError(
-                f"trainer.num_nodes={nodes} needs {', '.join(missing)} set on each node, or torchrun or srun."
-            )
         return {}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
