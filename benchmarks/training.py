@@ -1,6 +1,7 @@
 """skipnorm against its peers: interleaved, on the same reviews, each in a process of its own."""
 
 import argparse
+import gc
 import multiprocessing
 import resource
 import sys
@@ -22,11 +23,13 @@ PEERS = {
     "tuned-compiled": Peer("torch", compiled=True),
     "x-transformers-compiled": Peer("x-transformers", compiled=True),
 }
-STOCK_STEPS = 2  # it is several times slower, and no figure is compared with it
 
 
 def measure(name: str, settings: Settings, steps: int, turn: int) -> dict[str, float]:
-    reviews = jobs.sample(settings, STOCK_STEPS if name == "stock" else steps, turn)
+    gc.collect()  # the previous round's model
+    reviews = jobs.sample(settings, steps, turn)
+    if name == "stock":  # one random batch: it is several times slower, and no target refers to it
+        reviews = reviews.shuffled().select(slice(settings.data.batch_size))
     training, evaluation = (
         time_peer(settings, reviews, PEERS[name]) if name in PEERS else jobs.time_skipnorm(settings, reviews)
     )
@@ -42,7 +45,7 @@ def measure(name: str, settings: Settings, steps: int, turn: int) -> dict[str, f
 def compare(settings: Settings, names: list[str], steps: int, rounds: int) -> None:
     # All are forked from one process that has imported everything, so their memory starts level.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.training"])
+    context.set_forkserver_preload(["benchmarks.peers"])
     readings: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     with ExitStack() as stack:
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in names}
@@ -82,7 +85,7 @@ def main() -> None:
         help="each is one table: overrides of experiment=reference, separated by spaces and quoted",
     )
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     for shape in arguments.shapes:
