@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/python src/train.py -m experiment=demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -11,14 +11,12 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
-import torch
-from lightning.pytorch import Callback
-
-from benchmarks.jobs import configure
+# torch is imported late or not at all: a command's peak memory would count this process's, from the fork.
 
 ROOT = Path(__file__).parents[1]
+IMDB = os.environ.get("SKIPNORM_IMDB", "stanfordnlp/imdb")
 SMALL_JOB = ["data.max_length=64", "data.val_size=500", "data.test_size=500", "model.ngrams=1"]
-LEAVE = "+callbacks.leave._target_=benchmarks.commands.LeaveAtFirstStep"
+LEAVE = "+callbacks.leave._target_=benchmarks.first_step.LeaveAtFirstStep"
 PREPARE = """
 import sys, time
 from benchmarks.jobs import configure, load_corpus
@@ -26,11 +24,6 @@ data, start = configure(*sys.argv[1:]).data, time.perf_counter()
 load_corpus(data)
 print(time.perf_counter() - start)
 """
-
-
-class LeaveAtFirstStep(Callback):
-    def on_train_batch_start(self, *_) -> None:
-        os._exit(0)
 
 
 def launch(command: list[str], folder: Path) -> subprocess.Popen:
@@ -79,7 +72,7 @@ def large(folder: Path, rounds: int) -> None:
 def corpus(folder: Path, rounds: int) -> None:
     import datasets
 
-    imdb = datasets.load_dataset(configure().data.path)
+    imdb = datasets.load_dataset(IMDB)
     for copies in (1, 10):
         for split in ("train", "test"):
             datasets.concatenate_datasets([imdb[split]] * copies).to_parquet(folder / f"x{copies}" / f"{split}.parquet")
@@ -97,7 +90,7 @@ def prediction(folder: Path, rounds: int) -> None:
     import datasets
 
     run = str(Path(os.environ["RUN"]).resolve())
-    test = datasets.load_dataset(configure().data.path)["test"][:]
+    test = datasets.load_dataset(IMDB)["test"][:]
     for copies in (1, 10):
         (folder / f"x{copies}.txt").write_text("".join(f"{text}\n" for text in test["text"]) * copies)
     report("eval, 25,000 reviews", [timed(script("eval", f"run={run}"), folder) for _ in range(rounds)])
@@ -110,22 +103,25 @@ def prediction(folder: Path, rounds: int) -> None:
 
 
 def sweeps(folder: Path, rounds: int) -> None:
-    def sweep(jobs: int, *overrides: str) -> float:
-        return timed(script("train", "-m", f"seed=range({jobs})", *SMALL_JOB, *overrides), folder)[0]
+    def sweep(jobs: int, *overrides: str) -> tuple[float, float]:
+        return timed(script("train", "-m", f"seed=range({jobs})", *SMALL_JOB, *overrides), folder)
 
-    # Jobs of one step and a few examples are all overhead.
-    empty = ["trainer.max_steps=1", "data.val_size=2", "data.test_size=2"]
-    overhead = median((sweep(7, *empty) - sweep(1, *empty)) / 6 for _ in range(rounds))
-    print(f"each further job adds {overhead:.2f} s", flush=True)
-    pairs = [
-        (sweep(8, "trainer.max_steps=100"), sweep(8, "trainer.max_steps=100", "hydra/launcher=joblib"))
-        for _ in range(rounds)
-    ]
-    print(f"8 jobs, in turn and with joblib: {pairs}; {median(a / b for a, b in pairs):.2f} times as fast")
+    empty = ["trainer.max_steps=1", "data.val_size=2", "data.test_size=2"]  # such jobs are all overhead
+    for _ in range(rounds):
+        (few, few_memory), (many, many_memory) = sweep(3, *empty), sweep(20, *empty)
+        print(f"each job adds {(many - few) / 17:.2f} s; 3 jobs need {few_memory:.2f} GB, and 20 {many_memory:.2f} GB")
+        in_turn, at_once = (
+            sweep(8, "trainer.max_steps=100", f"hydra/launcher={name}")[0] for name in ("basic", "joblib")
+        )
+        print(
+            f"8 jobs take {in_turn:.0f} s in turn and {at_once:.0f} s with joblib: {in_turn / at_once:.2f} times as fast"
+        )
 
 
 def soak(folder: Path, rounds: int) -> None:
     """Kill a run 20 times. It saves after every step, so that many kills land in a save."""
+    import torch
+
     job = [
         "data=synthetic",
         "model.depth=2",

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from hydra import compose, initialize_config_dir
 
-from skipnorm.cli.app import CONF, settings_from
+from skipnorm.cli.app import CONF
+from skipnorm.cli.configs import settings_from
 from skipnorm.data.corpus import Split, load_corpus
 from skipnorm.runs import RunFolder
 from skipnorm.settings import Settings
@@ -60,8 +61,8 @@ def time_skipnorm(settings: Settings, reviews: Split) -> tuple[float, float]:
     with TemporaryDirectory() as folder, hardware.denormals_flushed():
         run = Run(settings.model_copy(update={"trainer": trainer}), RunFolder(folder))
         run.data.corpus = replace(run.corpus, train=reviews, val=reviews.select(slice(2)), test=reviews.shuffled())
-        # A few steps stand for a long run, so they get its steady schedule and not the dense start.
-        run.profiles.is_due = lambda step, _: step % settings.diagnostics.profile_every == 0
+        # A few steps stand for a long run, so they get its steady schedule of profiles and not the dense start.
+        run.profiles.is_due = lambda step, _: (step + 1) % settings.diagnostics.profile_every == 0
         run.open_logger()
         run.trainer.fit(run.module, run.data)
         start = clock(device_of(settings))

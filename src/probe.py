@@ -1,4 +1,4 @@
-from skipnorm.cli.probe import main
+from skipnorm.cli.launch import probe
 
 if __name__ == "__main__":
-    main()
+    probe()

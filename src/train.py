@@ -1,4 +1,4 @@
-from skipnorm.cli.train import main
+from skipnorm.cli.launch import train
 
 if __name__ == "__main__":
-    main()
+    train()

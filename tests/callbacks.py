@@ -6,6 +6,8 @@ from pathlib import Path
 
 from lightning.pytorch import Callback
 
+from skipnorm.training import signals
+
 
 class SignalAt(Callback):
     """Sends a real signal during step $SIGNAL_STEP, so that an unbroken run and a stopped one share one config."""
@@ -17,6 +19,7 @@ class SignalAt(Callback):
         ):
             launcher = os.getppid() if trainer.world_size > 1 else os.getpid()
             os.kill(launcher, signal.Signals[os.environ.get("SIGNAL_NAME", "SIGTERM")])
+            signals.stop_requested.wait(10)  # until the launcher has passed it on
 
 
 class FailForSeedOne(Callback):

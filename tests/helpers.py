@@ -4,14 +4,18 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
 from hydra import compose, initialize_config_dir
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from skipnorm.cli.app import CONF, settings_from
+from skipnorm.cli.app import CONF
+from skipnorm.cli.configs import settings_from
+from skipnorm.diagnostics.depth_profiles import DepthProfiles
 from skipnorm.runs import RunFolder
 from skipnorm.training.job import run_job
 
@@ -44,10 +48,11 @@ def configure(*overrides, base=TINY):
     return settings_from(config, config.hydra.runtime.choices)
 
 
-def train(path, *overrides, base=TINY):
+def train(path, *overrides, base=TINY, figure=False):
     """A job in this process. Returns its result and its folder."""
     folder = RunFolder(path)
-    result = run_job(configure(*overrides, base=base), folder)
+    with nullcontext() if figure else patch.object(DepthProfiles, "draw"):  # drawing takes longer than a tiny run
+        result = run_job(configure(*overrides, base=base), folder)
     assert result.status != "failed", folder.log.read_text() if folder.log.exists() else result.error
     return result, folder
 

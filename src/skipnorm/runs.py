@@ -19,6 +19,7 @@ from skipnorm.errors import UserError, first_line
 from skipnorm.settings import Settings
 
 FORMAT = 1
+NOT_RUNS = (".hydra", "files")  # where Hydra and wandb keep a config.yaml of their own
 Status = Literal["ok", "diverged", "interrupted", "refused", "failed"]
 
 
@@ -122,8 +123,8 @@ class RunFolder:
 def find_run_folders(roots: Iterable[Path]) -> list[RunFolder]:
     """Every run at or below these folders, once."""
     marks = (file for root in roots for name in ("config.yaml", "result.json") for file in root.rglob(name))
-    folders = {file.parent.resolve() for file in marks if file.parent.name != ".hydra"}
-    return [RunFolder(folder) for folder in sorted(folders) if not any(above in folders for above in folder.parents)]
+    folders = {file.parent.resolve() for file in marks if file.parent.name not in NOT_RUNS}
+    return [RunFolder(folder) for folder in sorted(folders)]
 
 
 def require_known_format(stored: Any, source: Path) -> None:

@@ -93,7 +93,7 @@ class TrainerSettings(Section):
     devices: Count | list[int] | Literal["auto", -1]
     num_nodes: Count
     strategy: Literal["auto", "ddp", "fsdp"]
-    precision: Annotated[Precision, BeforeValidator(str)]
+    precision: Precision
     max_epochs: Count | None
     max_steps: Annotated[Count | None, BeforeValidator(lambda steps: None if steps == -1 else steps)]
     accumulate_grad_batches: Count

@@ -5,6 +5,7 @@ import socket
 import sys
 
 import pytest
+import torch
 
 from skipnorm.runs import RunFolder
 from tests.helpers import TINY, assert_same_weights, finish, leftovers, run, scalars, start, train, wait_until, weights
@@ -117,7 +118,7 @@ def test_two_nodes_finish_one_job_in_one_folder(tmp_path, one_device, starter):
     ("strategy", "stops"), [("ddp", {"SIGTERM": 130, "SIGKILL": -9}), ("fsdp", {"SIGINT": 130})], ids=str
 )
 def test_several_devices_resume_bit_for_bit(tmp_path, strategy, stops):
-    job = [*TINY, f"trainer={strategy}", "trainer.devices=2", "trainer.max_steps=60", "trainer.val_check_interval=9"]
+    job = [*TINY, f"trainer={strategy}", "trainer.devices=2", "trainer.max_steps=9", "trainer.val_check_interval=5"]
     job.append("+callbacks.stop._target_=tests.callbacks.SignalAt")
     run("train", *job, "hydra.run.dir=unbroken", cwd=tmp_path)
     arguments = [*job, "hydra.run.dir=run"]
@@ -126,12 +127,15 @@ def test_several_devices_resume_bit_for_bit(tmp_path, strategy, stops):
             "train",
             *arguments,
             cwd=tmp_path,
-            env={"SIGNAL_STEP": str(5 + 30 * turn), "SIGNAL_NAME": name},
+            env={"SIGNAL_STEP": str(1 + 5 * turn), "SIGNAL_NAME": name},
             status=status,
         )
         wait_until(lambda: not leftovers(tmp_path), seconds=10)
         arguments = ["resume=run", "trust=true"]
-    assert 0 < len(scalars(RunFolder(tmp_path / "run"))["train/loss"]) < 6
+    assert (
+        torch.load(RunFolder(tmp_path / "run").last, weights_only=True)["global_step"]
+        == {"ddp": 5, "fsdp": 2}[strategy]
+    )
     (tmp_path / "run").rename(tmp_path / "moved")
     run("train", "resume=moved", "trust=true", cwd=tmp_path)
     assert_same_weights(RunFolder(tmp_path / "moved").last, RunFolder(tmp_path / "unbroken").last)

@@ -93,27 +93,24 @@ def test_an_old_run_is_neither_overwritten_nor_changed_nor_trusted(tmp_path, mon
     assert folder.result.read_bytes() == before
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 130), ("SIGKILL", -9)])
-def test_a_signal_then_a_move_then_resume_equals_an_unbroken_run(tmp_path, name, status):
+def test_each_kind_of_stop_then_a_move_then_resume_equals_an_unbroken_run(tmp_path):
     job = [
         "+callbacks.stop._target_=tests.callbacks.SignalAt",
-        "trainer.max_steps=10",
-        "trainer.val_check_interval=4",
+        "trainer.max_steps=14",
+        "trainer.val_check_interval=9",
         "trainer.log_every_n_steps=1",
     ]
     _, unbroken = train(tmp_path / "unbroken", *job)
-    run(
-        "train",
-        *TINY,
-        *job,
-        "hydra.run.dir=run",
-        cwd=tmp_path,
-        env={"SIGNAL_STEP": "6", "SIGNAL_NAME": name},
-        status=status,
-    )
-    folder = RunFolder((tmp_path / "run").rename(tmp_path / "moved"))
-    assert name == "SIGKILL" or (folder.read_result().status, folder.read_result().steps) == ("interrupted", 7)
-    run("train", "resume=moved", "trust=true", cwd=tmp_path)
+    arguments, folder = [*TINY, *job, "hydra.run.dir=run"], RunFolder(tmp_path / "run")
+    for step, name, status in [(1, "SIGINT", 130), (5, "SIGTERM", 130), (12, "SIGKILL", -9)]:
+        run("train", *arguments, cwd=tmp_path, env={"SIGNAL_STEP": str(step), "SIGNAL_NAME": name}, status=status)
+        folder = RunFolder(folder.path.rename(tmp_path / name))
+        assert name == "SIGKILL" or (folder.read_result().status, folder.read_result().steps) == (
+            "interrupted",
+            step + 1,
+        )
+        arguments = [f"resume={name}", "trust=true"]
+    run("train", *arguments, cwd=tmp_path)
     assert_same_weights(folder.last, unbroken.last)
     assert scalars(folder) == scalars(unbroken)
 

@@ -16,6 +16,7 @@ def jobs_of(sweep):
 
 def test_a_sweep_goes_on_past_every_kind_of_bad_job_and_can_be_repeated(tmp_path):
     sweep = ["-m", *TINY, "name=s", "+callbacks.fail._target_=tests.callbacks.FailForSeedOne", "norm=none"]
+    sweep.append("diagnostics.profiles=false")
     varying = ["seed=1,0", "model.heads=2,3", "optim.lr=0.001,1e12"]
     done = run("train", *sweep, *varying, cwd=tmp_path, status=1)
     table = re.findall(r"^ \d +\d +\S+ +([a-z]+)", done.stdout, re.MULTILINE)

@@ -54,7 +54,9 @@ def test_three_classes_from_a_csv_to_predictions(tmp_path):
         "trainer.val_check_interval=60",
     ]
     train(tmp_path / "run", *options, base=[])
-    lines = run("predict", "run", "prize winner number 3", "election storm number 3", "a=b, ${x}", cwd=tmp_path).stdout.splitlines()
+    lines = run(
+        "predict", "run", "prize winner number 3", "election storm number 3", "a=b, ${x}", cwd=tmp_path
+    ).stdout.splitlines()
     predictions = list(map(json.loads, lines))
     assert [prediction["label"] for prediction in predictions[:-1]] == ["spam", "news"]
     assert sum(predictions[0]["probabilities"].values()) == pytest.approx(1)

@@ -5,7 +5,14 @@ import pytest
 from skipnorm.training.probing import probe
 from tests.helpers import choices, configure, train
 
-SHORT = ["data.train_size=null", "data.val_size=400", "data.test_size=2", "trainer.max_steps=80", "optim.warmup_steps=10", "diagnostics.gradient_norms=false"]
+SHORT = [
+    "data.train_size=null",
+    "data.val_size=400",
+    "data.test_size=2",
+    "trainer.max_steps=80",
+    "optim.warmup_steps=10",
+    "diagnostics.gradient_norms=false",
+]
 STALLED, VANISHING, EXPLODING = "stalled", "vanishing_gradients", "exploding_gradients"
 COLLAPSED, DRIFTING = "collapsed_tokens", "drifting_activations"
 
@@ -46,13 +53,25 @@ def test_runs(tmp_path, overrides, expected):
     ],
 )
 def test_probes(overrides, expected):
-    assert kinds(probe(configure("data.batch_size=8", "model.dropout=0", *overrides.split(), base=["data=synthetic"]))["diagnosis"]) == expected
+    assert (
+        kinds(
+            probe(configure("data.batch_size=8", "model.dropout=0", *overrides.split(), base=["data=synthetic"]))[
+                "diagnosis"
+            ]
+        )
+        == expected
+    )
 
 
 @pytest.mark.parametrize("group", ["model", "norm", "residual"])
 def test_no_single_change_from_the_defaults_but_removing_the_skip_alarms_the_probe(group):
     for choice in set(choices(group)) - ({"none"} if group == "residual" else set()):
-        assert probe(configure("data.batch_size=8", "model.dropout=0", f"{group}={choice}", base=["data=synthetic"]))["diagnosis"] == [], choice
+        assert (
+            probe(configure("data.batch_size=8", "model.dropout=0", f"{group}={choice}", base=["data=synthetic"]))[
+                "diagnosis"
+            ]
+            == []
+        ), choice
 
 
 def test_the_first_block_affected_is_named():

@@ -114,7 +114,7 @@ def test_training_starts_from_the_probes_profile_and_measures_its_weight_updates
 @pytest.mark.parametrize("residual", ["add", "gated", "mhc"])
 def test_diagnostics_do_not_change_the_training(tmp_path, residual):
     options = ["norm=batch", f"residual={residual}", "trainer.log_every_n_steps=1"]
-    _, watched = train(tmp_path / "on", *options)
+    _, watched = train(tmp_path / "on", *options, figure=True)
     _, unwatched = train(tmp_path / "off", *options, "diagnostics.gradient_norms=false", "diagnostics.profiles=false")
     assert_same_weights(watched.last, unwatched.last)
     assert watched.profile_figure.exists() and not unwatched.profiles.exists()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from skipnorm.kernels import tiles
 from skipnorm.kernels.attention import packed_attention
 from skipnorm.kernels.dropout import dropout
+from skipnorm.kernels.mixing import normed_projection, sinkhorn
 from skipnorm.kernels.rms_norm import rms_norm
 from skipnorm.kernels.weighted_sum import weighted_sum
 from skipnorm.packing import Layout
@@ -28,7 +29,8 @@ def compare(kernel, naive, shapes, dtype=torch.float64, device="cpu"):
     upstream = torch.randn(expected.shape, generator=random).to(dtype)
     gradients = torch.autograd.grad(actual, inputs, upstream.to(device))
     expected_gradients = torch.autograd.grad(expected, exact, upstream.double())
-    for ours, theirs in zip([actual, *gradients], [expected, *expected_gradients], strict=True):
+    inferred = kernel(*(tensor.detach() for tensor in inputs))
+    for ours, theirs in zip([actual, inferred, *gradients], [expected, expected, *expected_gradients], strict=True):
         torch.testing.assert_close(ours.cpu().double(), theirs, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
@@ -79,6 +81,26 @@ def test_rms_norm(tokens, streams, width):
         return gain * x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt()
 
     compare(lambda x, gain: rms_norm(x, gain, 1e-3), naive, [(tokens, *streams, width), (width,)])
+
+
+@given(tokens=TOKENS, width=st.sampled_from([1, 7]))
+def test_normed_projection(tokens, width):
+    def naive(x, weight):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt() @ weight.T
+
+    compare(lambda x, weight: normed_projection(x, weight, 1e-3), naive, [(tokens, width), (3, width)])
+
+
+@given(tokens=TOKENS, size=st.integers(1, 4), rounds=st.integers(1, 3))
+def test_sinkhorn(tokens, size, rounds):
+    def naive(logits):
+        matrices = logits.exp()
+        for _ in range(rounds):
+            matrices = matrices / matrices.sum(0)
+            matrices = matrices / matrices.sum(1)[:, None]
+        return matrices
+
+    compare(lambda logits: sinkhorn(logits.exp(), rounds), naive, [(size, size, tokens)])
 
 
 @given(tokens=TOKENS, sources=st.integers(1, 4), per_token=st.booleans())

@@ -84,7 +84,7 @@ def test_the_best_checkpoint_is_tested_and_its_metrics_are_right(tmp_path):
 
 
 def test_divergence_is_a_result(tmp_path):
-    result, folder = train(tmp_path, "norm=none", "optim.lr=1e12", "trainer.max_steps=50")
+    result, folder = train(tmp_path, "norm=none", "optim.lr=1e12", "trainer.max_steps=50", figure=True)
     stored = json.loads(folder.result.read_text(), parse_constant=pytest.fail)
     assert (stored["format"], stored["status"], stored["diagnosis"][0]["kind"]) == (1, "diverged", "diverged")
     assert result.steps < 10

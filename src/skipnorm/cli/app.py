@@ -10,17 +10,15 @@ from typing import Any, NoReturn
 
 import hydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from skipnorm.errors import UserError, first_line, unknown_key
-from skipnorm.settings import Choices, Settings
 from skipnorm.training import signals
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"  # installed, or a checkout
 BAD_INPUT, INTERRUPTED = 2, 130
-NOT_SETTINGS = ("hydra", "resume", "trust")  # they say how to find the settings
 
 
 def run_hydra(config_name: str, task: Callable[[DictConfig], Any]) -> None:
@@ -55,27 +53,13 @@ def fail(reason: object, status: int = BAD_INPUT) -> NoReturn:
     sys.exit(status)
 
 
-def settings_from(config: DictConfig, choices: Any) -> Settings:
-    return Settings.parse(plain_config(config, choices))
-
-
-def plain_config(config: DictConfig, choices: Any) -> dict[str, Any]:
-    """`choices` is Hydra's record of what was picked from each group."""
-    plain: Any = OmegaConf.to_container(
-        OmegaConf.masked_copy(config, [str(key) for key in config if key not in NOT_SETTINGS]), resolve=True
-    )
-    plain["choices"] = {group: choices.get(group) for group in Choices.model_fields}
-    data = plain.get("data")
-    if isinstance(data, dict) and data.get("path") and (path := Path(str(data["path"])).expanduser()).exists():
-        data["path"] = str(path.resolve())  # so that the run can be resumed from any folder
-    return plain
-
-
 def explain_hydra(error: Exception) -> str:
     """Hydra's messages span many lines, and for a misspelt key they advise adding it."""
     message = first_line(error if str(error) else error.__cause__ or error)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
+        if group == "hydra/launcher" and (extra := choice.partition("_")[0]) in ("joblib", "submitit"):
+            return f"{group}={choice} is not installed. Install it with: pip install hydra-{extra}-launcher"
         return f"Unknown choice {group}={choice}. Choose from: {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
         return f"Cannot read '{error.override}' ({message}). Write key=value, and quote odd values: \"key='a=b'\"."

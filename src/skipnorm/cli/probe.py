@@ -9,7 +9,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from skipnorm.cli import sweeps
-from skipnorm.cli.app import run_hydra, settings_from
+from skipnorm.cli.app import run_hydra
+from skipnorm.cli.configs import settings_from
 from skipnorm.cli.folders import register_resolvers
 from skipnorm.cli.summary import print_diagnosis, print_profile
 from skipnorm.errors import UserError

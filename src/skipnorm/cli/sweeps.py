@@ -11,7 +11,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from skipnorm.cli.app import one_line_errors, settings_from
+from skipnorm.cli.app import one_line_errors
+from skipnorm.cli.configs import settings_from
 from skipnorm.cli.folders import slug
 from skipnorm.data import sources
 from skipnorm.errors import UserError

@@ -10,7 +10,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from skipnorm.cli import sweeps
-from skipnorm.cli.app import INTERRUPTED, one_line_errors, plain_config, run_hydra, settings_from
+from skipnorm.cli.app import INTERRUPTED, one_line_errors, run_hydra
+from skipnorm.cli.configs import plain_config, settings_from
 from skipnorm.cli.folders import register_resolvers
 from skipnorm.cli.parallel import beside_other_jobs
 from skipnorm.cli.report import report

@@ -103,4 +103,6 @@ def _line(axes: Axes, rows: Rows, measure: str, label: str, **style: Any) -> Non
 def powers_of_ten(axis: Axis) -> None:
     """Label an axis of exponents with the values that they stand for."""
     axis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=3))
-    axis.set_major_formatter(lambda power, _: f"{10.0**power:.3g}" if abs(power) < 300 else f"1e{power:.0f}")
+    axis.set_major_formatter(
+        lambda power, _: f"{float(f'{10.0**power:.2g}'):g}" if abs(power) < 300 else f"1e{power:.0f}"
+    )

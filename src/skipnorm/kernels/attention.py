@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from skipnorm.kernels.tiles import Plan, Tile, plan_tiles
@@ -21,8 +22,8 @@ def packed_attention(qkv: Tensor, layout: Layout, keep_bytes: int = 0) -> Tensor
         offsets, longest = layout.offsets, layout.longest
         return varlen_attn(query, key, value, offsets, offsets, longest, longest)  # type: ignore[return-value]
     # The tiles differ in every batch, so a compiled graph of them could never be reused.
-    tiled = torch.compiler.disable(_tiled_attention) if torch.compiler.is_compiling() else _tiled_attention
-    return tiled(qkv, layout, keep_bytes)
+    portable = torch.compiler.disable(_portable_attention) if torch.compiler.is_compiling() else _portable_attention
+    return portable(qkv, layout, keep_bytes)
 
 
 def _has_fused_kernel(qkv: Tensor) -> bool:
@@ -37,7 +38,11 @@ def _has_fused_kernel(qkv: Tensor) -> bool:
     )
 
 
-def _tiled_attention(qkv: Tensor, layout: Layout, keep_bytes: int) -> Tensor:
+def _portable_attention(qkv: Tensor, layout: Layout, keep_bytes: int) -> Tensor:
+    if qkv.is_cpu and len(qkv) and not qkv.requires_grad:
+        # torch's CPU kernel is slow only backward. Forward, it reads each sequence where it lies.
+        sequences = qkv.permute(1, 2, 0, 3)[:, None].split(layout.lengths[layout.lengths > 0].tolist(), dim=3)
+        return torch.cat([F.scaled_dot_product_attention(*sequence)[0].transpose(0, 1) for sequence in sequences])
     key = (qkv.shape[2], qkv.dtype, qkv.device)
     if key not in layout.plans:
         layout.plans[key] = plan_tiles(layout.lengths, *key)

@@ -17,7 +17,7 @@ from skipnorm.settings import Component, Settings
 
 
 def build_classifier(settings: Settings, vocabulary: int, classes: int) -> Classifier:
-    torch.manual_seed(settings.seed)
+    torch.default_generator.manual_seed(settings.seed)
     model = settings.model
     embedding = Embedding(
         vocabulary, settings.data.max_length, model.width, model.embedding_scale, model.ngrams, model.ngram_buckets

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 from skipnorm.errors import UserError
 
@@ -50,13 +49,14 @@ def joined(device_type: str, devices: Any) -> Iterator[None]:
     import torch
     import torch.distributed as dist
 
-    with patch.dict(os.environ, _from_slurm() if _is_slurm_task() else {}):
-        if device_type == "cuda":
-            local_rank = int(os.environ["LOCAL_RANK"])
-            torch.cuda.set_device(devices[local_rank] if isinstance(devices, list) else local_rank)
-        dist.init_process_group("nccl" if device_type == "cuda" else "gloo")
-        yield
-        dist.destroy_process_group()
+    if _is_slurm_task():
+        os.environ.update(_from_slurm())
+    if device_type == "cuda":
+        local_rank = int(os.environ["LOCAL_RANK"])
+        torch.cuda.set_device(devices[local_rank] if isinstance(devices, list) else local_rank)
+    dist.init_process_group("nccl" if device_type == "cuda" else "gloo")
+    yield
+    dist.destroy_process_group()
 
 
 def from_leader(value: str) -> str:

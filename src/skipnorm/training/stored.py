@@ -60,7 +60,8 @@ def load_model(run: str | Path, trust: bool = False) -> tuple[Card, Classifier]:
         if not trust:
             require_own_code(settings, path)
         card = Card(settings, Tokenizer.from_str(stored["tokenizer"]), stored["labels"], stored["fingerprint"])
-        model = card.build()
+        with torch.random.fork_rng(devices=[]):  # loading must not reseed the caller's program
+            model = card.build()
         model.load_state_dict({name.removeprefix(WEIGHT_PREFIX): w for name, w in checkpoint["state_dict"].items()})
     return card, model
 

@@ -3,11 +3,10 @@
 from abc import abstractmethod
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from skipnorm.errors import UserError
-from skipnorm.kernels.rms_norm import rms_norm
+from skipnorm.kernels.mixing import normed_projection, sinkhorn
 from skipnorm.model.residuals.interface import Residual, Site, Stream
 
 EPS = 1e-6
@@ -44,14 +43,10 @@ class _MultiStream(Residual):
         post, res = stream.memory
         with torch.autocast(update.device.type, enabled=False):
             skip = torch.bmm(res.contiguous(), stream.current)
-            return Stream(torch.baddbmm(skip, post[:, :, None].contiguous(), update[:, None].to(skip.dtype)))
+            return Stream(skip.baddbmm_(post[:, :, None].contiguous(), update[:, None].to(skip.dtype)))
 
     def finish(self, stream: Stream) -> Tensor:
         return stream.current.sum(1)
-
-
-def _unit_rms(x: Tensor) -> Tensor:
-    return rms_norm(x, x.new_ones(x.shape[-1]), EPS)
 
 
 class HyperConnections(_MultiStream):
@@ -65,7 +60,8 @@ class HyperConnections(_MultiStream):
         self.bias_res = nn.Parameter(torch.eye(streams))
 
     def mixers(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        dynamic = torch.tanh(F.linear(_unit_rms(streams), self.theta)).mT
+        dynamic = torch.tanh(normed_projection(streams.flatten(0, 1), self.theta, EPS))
+        dynamic = dynamic.unflatten(0, streams.shape[:2]).mT
         return (
             self.scales[0] * dynamic[:, 0] + self.bias_pre,
             self.scales[1] * dynamic[:, 1] + self.bias_post,
@@ -90,17 +86,11 @@ class ManifoldHyperConnections(_MultiStream):
 
     def mixers(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         n = self.streams
-        # Tokens go last, so that Sinkhorn's many small sums run along contiguous memory.
-        pre, post, res = (self.phi @ _unit_rms(streams.flatten(1)).T).split([n, n, n * n])
+        pre, post, res = normed_projection(streams.flatten(1), self.phi, EPS).split([n, n, n * n], dim=1)
+        logits = (self.scales[2] * res + self.bias_res.flatten()).T.contiguous().unflatten(0, (n, n))
         return (
-            torch.sigmoid(self.scales[0] * pre.T + self.bias_pre),
-            2 * torch.sigmoid(self.scales[1] * post.T + self.bias_post),
-            self._sinkhorn(self.scales[2] * res.unflatten(0, (n, n)) + self.bias_res[:, :, None]).permute(2, 0, 1),
+            torch.sigmoid(self.scales[0] * pre + self.bias_pre),
+            2 * torch.sigmoid(self.scales[1] * post + self.bias_post),
+            # softmax is exp scaled per column, which Sinkhorn undoes, and it cannot overflow.
+            sinkhorn(logits.softmax(0), self.rounds).permute(2, 0, 1),
         )
-
-    def _sinkhorn(self, logits: Tensor) -> Tensor:
-        matrix = logits.softmax(0)  # exp, scaled per column so that it cannot overflow
-        for _ in range(self.rounds):
-            matrix = matrix * matrix.sum(0, keepdim=True).reciprocal()
-            matrix = matrix * matrix.sum(1, keepdim=True).reciprocal()
-        return matrix
