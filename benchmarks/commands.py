@@ -113,9 +113,7 @@ def sweeps(folder: Path, rounds: int) -> None:
         in_turn, at_once = (
             sweep(8, "trainer.max_steps=100", f"hydra/launcher={name}")[0] for name in ("basic", "joblib")
         )
-        print(
-            f"8 jobs take {in_turn:.0f} s in turn and {at_once:.0f} s with joblib: {in_turn / at_once:.2f} times as fast"
-        )
+        print(f"8 jobs take {in_turn:.0f} s in turn and {at_once:.0f} s with joblib: {in_turn / at_once:.2f}× as fast")
 
 
 def soak(folder: Path, rounds: int) -> None:

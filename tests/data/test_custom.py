@@ -84,6 +84,8 @@ def test_plain_tsv_keeps_its_quotes(tmp_path):
         ({"a.csv": "text,label\n" + "a" * (tables.MOST_CHARACTERS + 1) + ",x\n"}, "line 2, has a text of more than"),
         ({"a.csv": table([("a", n) for n in range(custom.MOST_CLASSES + 1)])}, "10,001 classes"),
         ({"a.csv": "text,label\n"}, "at least 2 classes"),
+        ({"a.csv": table(ROWS * 10) + "Total,50\n"}, "line 62, is the only row labelled '50'"),
+        ({"a.csv": "text,label\n,a\n,b\n"}, "Every text .* is empty"),
         ({"a.csv": ""}, "no column 'text'"),
         ({"a.jsonl": json_lines() + '{"text": "cut'}, "line 6, is not a JSON object"),
         ({"a.jsonl": '{"text": "a", "label": ["x"]}'}, "line 1, holds a list"),

@@ -47,9 +47,9 @@ def test_runs(tmp_path, overrides, expected):
     [
         ("norm=none residual=rezero model.depth=48", set()),
         ("model.depth=100", set()),
-        ("residual=none model.depth=48", {VANISHING, COLLAPSED}),
+        ("residual=none model.depth=48", {COLLAPSED}),  # the norms keep the gradient alive at first
         ("residual=none norm=none model.depth=24", {VANISHING, COLLAPSED, DRIFTING}),
-        ("norm=none model.init_gain=3 model.depth=12", {EXPLODING, DRIFTING}),
+        ("norm=none model.init_gain=3 model.depth=12", {EXPLODING, DRIFTING, COLLAPSED}),
     ],
 )
 def test_probes(overrides, expected):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from skipnorm.kernels import tiles
 from skipnorm.kernels.attention import packed_attention
 from skipnorm.kernels.dropout import dropout
-from skipnorm.kernels.mixing import normed_projection, sinkhorn
+from skipnorm.kernels.mixing import mix_streams, normed_projection, sinkhorn
 from skipnorm.kernels.rms_norm import rms_norm
 from skipnorm.kernels.weighted_sum import weighted_sum
 from skipnorm.packing import Layout
@@ -89,6 +89,11 @@ def test_normed_projection(tokens, width):
         return x / (x.square().mean(-1, keepdim=True) + 1e-3).sqrt() @ weight.T
 
     compare(lambda x, weight: normed_projection(x, weight, 1e-3), naive, [(tokens, width), (3, width)])
+
+
+@given(tokens=TOKENS, outputs=st.integers(1, 4), inputs=st.integers(1, 4))
+def test_mix_streams(tokens, outputs, inputs):
+    compare(mix_streams, torch.bmm, [(tokens, outputs, inputs), (tokens, inputs, 5)])
 
 
 @given(tokens=TOKENS, size=st.integers(1, 4), rounds=st.integers(1, 3))

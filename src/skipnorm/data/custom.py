@@ -1,6 +1,7 @@
 """`data=custom`: find the splits and the classes in a file, a folder or a data set on the Hub."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -11,6 +12,7 @@ from skipnorm.data.tables import KINDS, Columns, Example, arrow_rows, example, r
 from skipnorm.errors import UserError
 
 MOST_CLASSES = 10_000
+WELL_FILLED = 10  # rows in a class
 SPLIT_WORDS = {
     "train": "train",
     "training": "train",
@@ -75,8 +77,12 @@ def _text_file(file: Path, root: Path, split: str | None) -> Example:
 
 def class_key(label: str | None) -> tuple[bool, Decimal | str]:
     """`Pos` and `pos` are one class, and so are 1 and 1.0. Numbers sort by value, before names."""
-    text = str(label)
-    return (False, Decimal(text)) if re.fullmatch(r"[-+]?(0|[1-9]\d*)(\.\d+)?", text) else (True, text.casefold())
+    text = unicodedata.normalize("NFKC", str(label))
+    return (
+        (False, Decimal(text))
+        if re.fullmatch(r"[-+]?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d\d?)?", text)
+        else (True, text.casefold())
+    )
 
 
 def find_classes(train: list[Example], source: str) -> list[str]:
@@ -93,7 +99,21 @@ def find_classes(train: list[Example], source: str) -> list[str]:
         raise UserError(
             f"{source} needs training rows of at least 2 classes, and has {len(spellings)}. Check data.label_column."
         )
+    if not any(row.text for row in train):
+        raise UserError(f"Every text in {source} is empty. Check data.text_column.")
+    _refuse_lone_labels(train)
     return [spellings[key] for key in sorted(spellings)]
+
+
+def _refuse_lone_labels(train: list[Example]) -> None:
+    """Among classes that are all well filled, a label used once is a typing error, a row of totals or an `n/a`."""
+    keys = [class_key(row.label) for row in train]
+    sizes = Counter(keys)
+    if min((size for size in sizes.values() if size > 1), default=0) >= WELL_FILLED:
+        for row in (row for row, key in zip(train, keys, strict=True) if sizes[key] == 1):
+            raise UserError(
+                f"{row.place} is the only row labelled {row.label!r}. Correct it, or add more of its class."
+            )
 
 
 def number_labels(rows: list[Example], classes: list[str]) -> Iterator[int]:

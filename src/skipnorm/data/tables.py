@@ -41,7 +41,7 @@ class Columns(NamedTuple):
             if len(matches) > 1:
                 raise UserError(f"{place} has {len(matches)} columns called '{wanted}'. Rename all but one.")
             if not matches:
-                shown = ", ".join(repr(str(name)[:30]) for name in names[:12])
+                shown = ", ".join(repr(str(name)[:30]) for name in names[:12]) or "an empty line"
                 raise UserError(f"{place} has no column '{wanted}', only {shown}. Set data.{key}_column.")
             found += matches
         return found

@@ -47,12 +47,11 @@ def diagnose_profile(rows: Rows, dropout: float) -> list[Finding]:
         findings.append(_finding("exploding_gradients", evidence, row))
     # Dropout alone can push the cosine of identical tokens down to 1 − rate.
     collapsed = COLLAPSED_SIMILARITY * (1 - dropout)
-    if rows[-1]["token_similarity"] >= collapsed and (
-        row := _first(rows, lambda r: r["token_similarity"] >= collapsed)
-    ):
+    near_output = np.median([row["token_similarity"] for row in rows[-3:]])  # the last block alone is noisy
+    if near_output >= collapsed and (row := _first(rows, lambda r: r["token_similarity"] >= collapsed)):
         evidence = (
             f"The tokens of a text have become alike by block {row['block']}: their mean cosine similarity is "
-            f"{row['token_similarity']:.3f} there, and {rows[-1]['token_similarity']:.3f} at the output."
+            f"{row['token_similarity']:.3f} there, and {near_output:.3f} near the output."
         )
         findings.append(_finding("collapsed_tokens", evidence, row))
     if row := _first(rows, lambda row: not DRIFT_RANGE[0] <= row["activation_rms"] <= DRIFT_RANGE[1]):

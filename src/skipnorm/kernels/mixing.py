@@ -1,9 +1,15 @@
-"""The two steps of hyper-connections that autograd would make several times slower than they need be."""
+"""The steps of hyper-connections that plain torch makes several times slower than they need be."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+
+def mix_streams(matrices: Tensor, streams: Tensor) -> Tensor:
+    """A tiny matrix product for each token: tokens × m × n by tokens × n × width."""
+    return _MixStreams.apply(matrices, streams) if streams.is_cpu else matrices @ streams
 
 
 def normed_projection(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -14,6 +20,23 @@ def normed_projection(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
 def sinkhorn(matrices: Tensor, rounds: int) -> Tensor:
     """Normalise the columns and then the rows of positive matrices, n × n × tokens, `rounds` times."""
     return _Sinkhorn.apply(matrices, rounds)
+
+
+class _MixStreams(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrices: Tensor, streams: Tensor) -> Tensor:
+        ctx.save_for_backward(matrices, streams)
+        tokens, outputs, inputs = matrices.shape
+        # Each output row is a weighted sum of a few rows. embedding_bag does just that, far faster than bmm.
+        rows = torch.arange(tokens * inputs).view(tokens, 1, inputs).expand_as(matrices).flatten(0, 1)
+        table, weights = streams.detach().flatten(0, 1), matrices.detach().flatten(0, 1).contiguous()
+        return F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights).unflatten(0, (tokens, outputs))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        matrices, streams = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        return gradient @ streams.mT, mix_streams(matrices.mT, gradient)
 
 
 class _NormedProjection(torch.autograd.Function):

@@ -74,9 +74,7 @@ def collect(folders: Iterable[Path]) -> Study:
     for run in sorted(runs, key=lambda run: not run.result.finished):
         kept = groups[tuple(run.keys.get(key) for key in keys)].setdefault(run.seed, run)
         if kept is not run:
-            notes.append(
-                f"{run.folder} ({run.result.status}) repeats the settings and seed of {kept.folder}, and is not counted."
-            )
+            notes.append(f"{run.folder} ({run.result.status}) has the settings and seed of {kept.folder}. Not counted.")
     ordered = sorted(groups, key=lambda values: [sort_key(value) for value in values])
     return Study(
         keys,

@@ -52,11 +52,13 @@ def _columns(settings: Settings) -> dict[str, Any]:
     shown = {
         "model": {key: value for key, value in config["model"].items() if key != "placement"},
         "optim": config["optim"],
-        "data": {key: config["data"][key] for key in ("max_length", "batch_size", "train_size")},
+        "data": {key: config["data"][key] for key in ("source", "max_length", "batch_size", "train_size")},
         "trainer": {key: config["trainer"][key] for key in ("max_epochs", "max_steps", "accumulate_grad_batches")},
     }
-    choices = {group: config["choices"][group] for group in ("model", "norm", "residual", "data")}
-    columns = {**choices, "seed": settings.seed, **flatten(shown), "options": str(options)}
+    choices = {group: config["choices"][group] for group in ("model", "norm", "residual")}
+    # TensorBoard opens with the first five columns by name, and the prefix sorts the others after these.
+    columns = {"depth": settings.model.depth, **choices, "seed": settings.seed}
+    columns |= flatten({**shown, "options": str(options)}, "setting/")
     return {key: "null" if value is None else value for key, value in columns.items()}
 
 

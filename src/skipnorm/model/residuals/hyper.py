@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from skipnorm.errors import UserError
-from skipnorm.kernels.mixing import normed_projection, sinkhorn
+from skipnorm.kernels.mixing import mix_streams, normed_projection, sinkhorn
 from skipnorm.model.residuals.interface import Residual, Site, Stream
 
 EPS = 1e-6
@@ -37,13 +37,13 @@ class _MultiStream(Residual):
         # The skip passes through these products, so mixed precision must not round them.
         with torch.autocast(stream.current.device.type, enabled=False):
             pre, post, res = self.mixers(stream.current)
-            return torch.bmm(pre[:, None].contiguous(), stream.current).squeeze(1), Stream(stream.current, (post, res))
+            return mix_streams(pre[:, None], stream.current).squeeze(1), Stream(stream.current, (post, res))
 
     def write(self, stream: Stream, update: Tensor) -> Stream:
         post, res = stream.memory
         with torch.autocast(update.device.type, enabled=False):
-            skip = torch.bmm(res.contiguous(), stream.current)
-            return Stream(skip.baddbmm_(post[:, :, None].contiguous(), update[:, None].to(skip.dtype)))
+            written = mix_streams(post[:, :, None], update[:, None].to(post.dtype))
+            return Stream(mix_streams(res, stream.current) + written)
 
     def finish(self, stream: Stream) -> Tensor:
         return stream.current.sum(1)
