@@ -27,6 +27,11 @@ def free_port():
         return str(server.getsockname()[1])
 
 
+def torchrun():
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+
+
 def assert_same_run(folder, expected):
     curves, expected_curves = scalars(folder), scalars(expected)
     for tag in (tag for tag in expected_curves if tag.startswith(("grad_norm/", "train/", "test/"))):
@@ -81,15 +86,7 @@ def test_a_ddp_sweep_leaves_one_folder_per_job_and_no_process(tmp_path):
 
 
 def test_torchrun_makes_one_run_folder(tmp_path, one_device):
-    torchrun = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    )
-    run("train", *TINY, *EXACT, "trainer=ddp", cwd=tmp_path, python=torchrun)
+    run("train", *TINY, *EXACT, "trainer=ddp", cwd=tmp_path, python=torchrun())
     (folder,) = tmp_path.glob("outputs/*/*")
     assert_same_run(RunFolder(folder), one_device)
 
@@ -142,16 +139,8 @@ def test_several_devices_resume_bit_for_bit(tmp_path, strategy, stops):
 
 
 def test_every_choice_trains_under_ddp_and_restores_from_its_checkpoint(tmp_path):
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
     # With -m, torchrun runs this module; the script's path that `start` appends is just an unused argument.
-    run("train", cwd=tmp_path, python=(*torchrun, "-m", "tests.commands.every_choice"))
+    run("train", cwd=tmp_path, python=(*torchrun(), "-m", "tests.commands.every_choice"))
     results = [RunFolder(file.parent).read_result() for file in tmp_path.glob("*/result.json")]
     assert len(results) >= 12
     assert all((result.status, result.hardware["devices"], result.steps) == ("ok", 2, 4) for result in results)
