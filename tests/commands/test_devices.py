@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from skipnorm.runs import RunFolder
+from skipnorm.training.evaluating import evaluate
+from skipnorm.training.predictor import Predictor
 from tests.helpers import TINY, assert_same_weights, finish, leftovers, run, scalars, start, train, wait_until, weights
 
 # Batch norm, a short last batch, and fewer validation examples than ranks.
@@ -34,7 +36,7 @@ def torchrun():
 
 def assert_same_run(folder, expected):
     curves, expected_curves = scalars(folder), scalars(expected)
-    for tag in (tag for tag in expected_curves if tag.startswith(("grad_norm/", "train/", "test/"))):
+    for tag in (tag for tag in expected_curves if tag.startswith(("grad_norm/", "train/", "test/loss"))):
         assert dict(curves[tag]) == pytest.approx(dict(expected_curves[tag]), rel=1e-3), tag
     tables = (csv.DictReader(each.profiles.read_text().splitlines()) for each in (folder, expected))
     for rows in zip(*tables, strict=True):
@@ -45,10 +47,10 @@ def assert_same_run(folder, expected):
         assert ours == pytest.approx(theirs, rel=1e-4 if ours["step"] == 0 else 3e-2)
     result, expected_result = folder.read_result(), expected.read_result()
     assert (result.metrics["test/examples"], result.metrics["val/examples"]) == (101, 2)
-    assert (result.metrics["test/correct"], result.train_tokens) == (
-        expected_result.metrics["test/correct"],
-        expected_result.train_tokens,
-    )
+    assert result.train_tokens == expected_result.train_tokens
+    # That drift can tip a close call, so exact scores are compared on the very same weights, in one process.
+    alone = evaluate(Predictor(folder.path, "cpu"), {}, "test")
+    assert {name: result.metrics[name] for name in alone} == pytest.approx(alone, rel=1e-5)
 
 
 @pytest.fixture(scope="module")
