@@ -8,6 +8,8 @@ import pytest
 from scipy import stats
 
 from skipnorm.errors import UserError
+from skipnorm.reporting.collect import collect
+from skipnorm.reporting.curve_figures import by_step
 from skipnorm.reporting.report import write_report
 from skipnorm.reporting.statistics import estimate, paired_difference, rate_sensitivity
 from skipnorm.runs import Result, RunFolder
@@ -86,6 +88,17 @@ def test_runs_on_different_data_are_never_averaged(tmp_path):
     assert len(report.cells) == 2 and "different sets of data" in report.notes[0]
 
 
+@pytest.mark.parametrize("rates", [1, 4, 9, 30])
+def test_every_variant_is_drawn_once_and_can_be_told_from_its_neighbours(tmp_path, rates):
+    for lr in range(1, rates + 1):
+        write_run(tmp_path, 0, 0.7, "add", lr), write_run(tmp_path, 0, 0.6, "none", lr)
+    study = collect([tmp_path])
+    panels = by_step(study).axes[::2]
+    assert [line.get_label() for axes in panels for line in axes.lines] == [v.label for v in study.variants]
+    for axes in panels:
+        assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == len(axes.lines)
+
+
 @pytest.fixture(scope="module")
 def hostile_report(tmp_path_factory):
     root = tmp_path_factory.mktemp("hostile")
@@ -104,7 +117,7 @@ def test_values_stay_text_in_every_table(hostile_report):
     assert {row["model.activation"] for row in rows} == {"relu", f"'{HOSTILE}"}
     assert r"\<script\>alert(1)\</script\>\|\$x" in (hostile_report / "summary.md").read_text()
     assert r"\textbar{}\$x\textasciicircum{}\{\$\_\textbackslash{} &" in (hostile_report / "summary.tex").read_text()
-    assert {file.stem for file in hostile_report.glob("*.svg")} == {"curves", "depth", "heatmap", "rates"}
+    assert {file.stem for file in hostile_report.glob("*.svg")} == {"ranking", "curves", "depth", "heatmap", "rates"}
 
 
 @pytest.mark.skipif(not (shutil.which("chromium") or shutil.which("google-chrome")), reason="needs Chromium")
@@ -120,5 +133,5 @@ def test_the_page_alone_shows_everything_in_a_browser(tmp_path, hostile_report):
         page.on("dialog", lambda dialog: (events.append("a script ran"), dialog.dismiss()))
         page.goto(address)
         assert HOSTILE in page.locator("#summary td").all_inner_texts()
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
     assert [event for event in events if not event.startswith("data:")] == [address]

@@ -1,6 +1,7 @@
 """Figures of depth profiles."""
 
 from collections.abc import Mapping, Sequence
+from math import log10
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FixedLocator, LogLocator, MaxNLocator
 
 Rows = Sequence[dict[str, Any]]
 TITLES = {
@@ -20,6 +21,7 @@ TITLES = {
     "token_similarity": "Cosine similarity between tokens",
 }
 LOGARITHMIC = ("grad_norm", "activation_rms")
+LARGEST_EXPONENT = 280  # beyond it, ticks would leave the range of a float
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's palette
 DASHES = ("-", "--", ":", "-.")
 
@@ -101,8 +103,11 @@ def _line(axes: Axes, rows: Rows, measure: str, label: str, **style: Any) -> Non
 
 
 def powers_of_ten(axis: Axis) -> None:
-    """Label an axis of exponents with the values that they stand for."""
-    axis.set_major_locator(MaxNLocator(7, integer=True, min_n_ticks=3))
-    axis.set_major_formatter(
-        lambda power, _: f"{float(f'{10.0**power:.2g}'):g}" if abs(power) < 300 else f"1e{power:.0f}"
-    )
+    """Label an axis of exponents with round values. Call it after plotting."""
+    low, high = axis.get_view_interval()
+    if high - low > 3 or max(-low, high) > LARGEST_EXPONENT:
+        axis.set_major_locator(MaxNLocator(7, integer=True))
+    else:
+        locator = LogLocator(subs=(1, 2, 5)) if high - low > 1 else MaxNLocator(6)
+        axis.set_major_locator(FixedLocator([log10(x) for x in locator.tick_values(10**low, 10**high) if x > 0]))
+    axis.set_major_formatter(lambda power, _: f"{10**power:g}" if abs(power) < LARGEST_EXPONENT else f"1e{power:.0f}")

@@ -1,19 +1,20 @@
 """Write a report: one self-contained page, with its tables and figures beside it as files."""
 
 from base64 import b64encode
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import matplotlib
 from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
 
-from skipnorm.reporting import formats
+from skipnorm.reporting import curve_figures, formats, score_figures
 from skipnorm.reporting.collect import Study, collect, find_baseline
-from skipnorm.reporting.figures import draw_all
-from skipnorm.reporting.summary import COLUMNS, ranked_rows
+from skipnorm.reporting.summary import COLUMNS, Row, ranked_rows
 from skipnorm.runs import write_text
 
-FIGURES = ("curves", "depth", "heatmap", "rates")
+FIGURES = ("ranking", "curves", "depth", "heatmap", "rates")
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,37 @@ def write_report(folders: list[Path], baseline: list[str]) -> Report:
     write_text(target / "summary.tex", formats.to_latex(report.header, report.cells))
     template = Environment(loader=PackageLoader("skipnorm.reporting", "."), autoescape=True).get_template("page.html")
     title = ", ".join(folder.resolve().name for folder in folders)
-    write_text(
-        report.page, template.render(title=title, report=report, study=study, figures=_save_figures(study, target))
-    )
+    figures = _save_figures(_draw(study, rows), target)
+    write_text(report.page, template.render(title=title, report=report, study=study, figures=figures))
     return report
 
 
-def _save_figures(study: Study, target: Path) -> dict[str, str]:
+def _draw(study: Study, rows: list[Row]) -> Iterator[tuple[str, str, Figure]]:
+    """Each figure that these runs allow: its file name, its caption, and the figure."""
+    runs = [run for variant in study.variants for run in variant.runs]
+    scored, trained = any(run.result.metrics for run in runs), any(run.result.history for run in runs)
+    if scored and study.keys:
+        best = f", for the best {score_figures.MOST_RANKED}" if len(rows) > score_figures.MOST_RANKED else ""
+        yield "ranking", f"Accuracy and speed{best}", score_figures.ranking(rows)
+    if trained:
+        yield "curves", "Training loss and validation accuracy", curve_figures.by_step(study)
+    if any(run.profiles for run in runs):
+        caption = "Gradient and activation by depth. A line breaks where it underflowed"
+        yield "depth", caption, curve_figures.by_depth(study)
+    if scored and len(study.keys) >= 2:
+        yield "heatmap", "Mean validation accuracy, in percent", score_figures.heatmap(study)
+    if trained and score_figures.RATE in study.keys:
+        caption = "Learning-rate sensitivity: the mean loss over all rates, less the best"
+        yield "rates", caption, score_figures.rates(study)
+
+
+def _save_figures(figures: Iterator[tuple[str, str, Figure]], target: Path) -> dict[str, str]:
     """Each figure's caption, and its PNG in base64."""
     for stale in (target / f"{name}.{kind}" for name in FIGURES for kind in ("png", "svg")):
         stale.unlink(missing_ok=True)
     embedded = {}
     with matplotlib.rc_context({"text.parse_math": False}):  # a $ in a name stays a $
-        for name, caption, figure in draw_all(study):
+        for name, caption, figure in figures:
             figure.savefig(target / f"{name}.png", dpi=110)
             figure.set_layout_engine("none")  # it is laid out now, which is most of the work
             figure.savefig(target / f"{name}.svg")

@@ -24,6 +24,10 @@ class Row:
     def difference(self, metric: str) -> Estimate:
         return paired_difference(self.variant.by_seed(metric), self.baseline.by_seed(metric))
 
+    def speed(self) -> float:
+        results = [run.result for run in self.variant.runs]
+        return _median([result.train_tokens / result.train_seconds for result in results if result.train_seconds])
+
     def cells(self) -> list[str]:
         numbers = self.numbers()
         return [
@@ -47,7 +51,7 @@ class Row:
             "status": _counted(Counter(result.status for result in results)),
             **{f"{name} {part}": value for name, each in estimates.items() for part, value in vars(each).items()},
             "parameters": _median([result.parameters for result in results if result.parameters]),
-            "tokens/s": _median([r.train_tokens / r.train_seconds for r in results if r.train_seconds]),
+            "tokens/s": self.speed(),
             **self._profile_corners(),
             "diagnosis": _counted(kinds),
         }

@@ -1,0 +1,86 @@
+"""Figures along steps or depth. Lines are means over seeds, and bands run from the lowest seed to the highest."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from math import ceil
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from skipnorm.diagnostics.figures import COLOURS, line_style, plotted_values, powers_of_ten
+from skipnorm.reporting.collect import Run, Study, Variant
+
+MOST_ROWS = 6
+Curve = Iterable[tuple[float, float]]
+
+
+def by_step(study: Study) -> Figure:
+    def curve(name: str) -> Callable[[Run], Curve]:
+        return lambda run: [(point["step"], point[name]) for point in run.result.history if point.get(name) is not None]
+
+    shown = {"Training loss": curve("train/loss"), "Validation accuracy": curve("val/acc")}
+    figure, (loss, accuracy) = _grid(study, shown, xlabel="step")
+    accuracy.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+    if loss.get_ylim()[1] > 10:  # a run that blows up must not flatten the others
+        loss.set_yscale("log")
+    return figure
+
+
+def by_depth(study: Study) -> Figure:
+    def profile(measure: str, when: int) -> Callable[[Run], Curve]:
+        return lambda run: enumerate(plotted_values(list(run.profiles.values())[when], measure)) if run.profiles else []
+
+    shown = {
+        "Gradient norm, first step": profile("grad_norm", 0),
+        "Gradient norm, last step": profile("grad_norm", -1),
+        "RMS of the stream, last step": profile("activation_rms", -1),
+    }
+    figure, columns = _grid(study, shown, xlabel="block")
+    for axes in columns:
+        powers_of_ten(axes.yaxis)
+    return figure
+
+
+def _grid(study: Study, shown: dict[str, Callable[[Run], Curve]], xlabel: str) -> tuple[Figure, list[Axes]]:
+    """A column for each curve, and a row for each group of variants. Returns the top row, whose scales all share."""
+    groups = _groups(study)
+    legend_width = 0.8 + 0.07 * max(len(variant.label) for variant in study.variants)
+    row_height = max(3.0, 0.2 * max(map(len, groups)))
+    figure = Figure(figsize=(10.5 + legend_width, 0.7 + row_height * len(groups)), layout="constrained")
+    grid = figure.subplots(len(groups), len(shown), sharex=True, sharey="col", squeeze=False)
+    for row, variants in zip(grid, groups, strict=True):
+        for axes, curve in zip(row, shown.values(), strict=True):
+            _plot_variants(axes, variants, curve)
+        row[-1].legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False, fontsize="small", handlelength=3)
+    for top, bottom, title in zip(grid[0], grid[-1], shown, strict=True):
+        top.set_title(title)
+        bottom.set_xlabel(xlabel)
+    return figure, list(grid[0])
+
+
+def _groups(study: Study) -> list[list[Variant]]:
+    """Few enough lines in each for one colour apiece; by the first key where that gives few enough rows."""
+    variants = study.variants
+    rows = min(ceil(len(variants) / len(COLOURS)), MOST_ROWS)
+    if rows > 1:
+        by_first_key = [list(group) for _, group in groupby(variants, lambda variant: variant.values[study.keys[0]])]
+        if len(by_first_key) <= MOST_ROWS and max(map(len, by_first_key)) <= len(COLOURS):
+            return by_first_key
+    size = ceil(len(variants) / rows)
+    return [variants[start : start + size] for start in range(0, len(variants), size)]
+
+
+def _plot_variants(axes: Axes, variants: list[Variant], curve: Callable[[Run], Curve]) -> None:
+    for index, variant in enumerate(variants):
+        points = defaultdict(list)
+        for x, y in (point for run in variant.runs for point in curve(run)):
+            points[x].append(y)
+        xs, style = sorted(points), line_style(index)
+        low, mean, high = ([combine(points[x]) for x in xs] for combine in (np.min, np.mean, np.max))
+        axes.plot(xs, mean, label=variant.label, marker="." if len(xs) <= 12 else "", **style)
+        axes.fill_between(xs, low, high, color=style["color"], alpha=0.15, linewidth=0)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.3)
