@@ -1,8 +1,10 @@
 PYTHON ?= python
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Each study, and the figures of its report that the manual shows.
+STUDIES := residuals/curves residuals/depth depth/depth warmup/heatmap warmup/rates drift/depth norms/ranking shortcuts/ranking
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench studies
 
 install: $(INSTALLED)
 
@@ -24,3 +26,13 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.training $(ARGS)
+
+studies: $(INSTALLED)
+	set -e; for study in $(sort $(subst /,,$(dir $(STUDIES)))); do \
+	  $(BIN)/python src/train.py -m experiment=$$study; \
+	  cp outputs/$$study/report/summary.csv docs/studies/$$study.csv; \
+	done
+	set -e; for figure in $(STUDIES); do \
+	  cp outputs/$${figure%/*}/report/$${figure#*/}.png docs/studies/$${figure%/*}-$${figure#*/}.png; \
+	done
+	cp outputs/residuals/residual-none_seed-0_*/profiles.png docs/studies/residuals-profiles.png

@@ -1,15 +1,19 @@
-"""Whole commands, timed from outside: start-up, large inputs, sweeps, and a soak of kills."""
+"""Whole commands, timed from outside: start-up, large inputs, sweeps, reports, and a soak of kills."""
 
 import argparse
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+
+from skipnorm.runs import RunFolder
 
 # torch is imported late or not at all: a command's peak memory would count this process's, from the fork.
 
@@ -116,6 +120,20 @@ def sweeps(folder: Path, rounds: int) -> None:
         print(f"8 jobs take {in_turn:.0f} s in turn and {at_once:.0f} s with joblib: {in_turn / at_once:.2f}× as fast")
 
 
+def reports(folder: Path, rounds: int) -> None:
+    """A report on 200 copies of one real run, labelled as 40 variants of 5 seeds."""
+    job = ["model.depth=12", "trainer.max_steps=100", "trainer.log_every_n_steps=1", "hydra.run.dir=real"]
+    timed(script("train", *SMALL_JOB, *job), folder)
+    real = RunFolder(folder / "real")
+    result = real.read_result()
+    for depth, rate, seed in product(range(1, 9), (1e-4, 3e-4, 1e-3, 3e-3, 1e-2), range(5)):
+        result.config["model"]["depth"], result.config["optim"]["lr"], result.config["seed"] = depth, rate, seed
+        copy = RunFolder(folder / "copies" / f"{depth}_{rate}_{seed}")
+        copy.write_result(result)
+        shutil.copy(real.profiles, copy.profiles)
+    report("report on 200 runs", [timed(script("report", "copies"), folder) for _ in range(rounds)])
+
+
 def soak(folder: Path, rounds: int) -> None:
     """Kill a run 20 times. It saves after every step, so that many kills land in a save."""
     import torch
@@ -156,7 +174,7 @@ def soak(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (startup, large, corpus, prediction, sweeps, soak)}
+    parts = {part.__name__: part for part in (startup, large, corpus, prediction, sweeps, reports, soak)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--rounds", type=int, default=3)

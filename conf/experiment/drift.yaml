@@ -21,4 +21,5 @@ hydra:
     params:
       norm: layer,none
       model.final_norm: true,false
+      model.init_gain: 1,2
       seed: 0,1,2

@@ -4,10 +4,24 @@ import signal
 from pathlib import Path
 
 import pytest
+from omegaconf import OmegaConf
 
+from skipnorm.cli.app import CONF
 from skipnorm.cli.parallel import free_slot
 from skipnorm.runs import RunFolder
-from tests.helpers import TINY, assert_same_weights, finish, leftovers, run, start, train, wait_until
+from skipnorm.training.job import check
+from tests.helpers import (
+    TINY,
+    assert_same_weights,
+    choices,
+    configure,
+    finish,
+    leftovers,
+    run,
+    start,
+    train,
+    wait_until,
+)
 
 
 def jobs_of(sweep):
@@ -73,3 +87,10 @@ def test_parallel_jobs_get_different_gpus(tmp_path):
             assert (first, second) == (0, 1)
         with free_slot(tmp_path, 2) as third:
             assert third == 1
+
+
+@pytest.mark.parametrize("experiment", choices("experiment"))
+def test_every_job_of_every_experiment_is_accepted(experiment):
+    swept = OmegaConf.select(OmegaConf.load(CONF / "experiment" / f"{experiment}.yaml"), "hydra.sweeper.params") or {}
+    for overrides in [[], *([f"{key}={value}"] for key, values in swept.items() for value in values.split(","))]:
+        check(configure(f"experiment={experiment}", *overrides, base=["data=synthetic"]))

@@ -54,6 +54,7 @@ def naive_attention(qkv, lengths):
 )
 @example(lengths=[], heads=2, size=8, keep_bytes=0, tile_bytes=2**21)
 @example(lengths=[0, 1, 0], heads=2, size=8, keep_bytes=0, tile_bytes=2**21)
+@example(lengths=[7, 7, 0, 7, 3, 3], heads=2, size=8, keep_bytes=0, tile_bytes=2**21)  # runs of equal length
 @example(lengths=[150, 3, 150], heads=2, size=8, keep_bytes=50_000, tile_bytes=2**9)  # several tiles per sequence
 def test_attention(device, dtype, lengths, heads, size, keep_bytes, tile_bytes):
     layout = Layout.from_lengths(lengths).to(torch.device(device))

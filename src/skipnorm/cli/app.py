@@ -58,8 +58,8 @@ def explain_hydra(error: Exception) -> str:
     message = first_line(error if str(error) else error.__cause__ or error)
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).rpartition("/")
-        if group == "hydra/launcher" and (extra := choice.partition("_")[0]) in ("joblib", "submitit"):
-            return f"{group}={choice} is not installed. Install it with: pip install hydra-{extra}-launcher"
+        if group == "hydra/launcher" and choice.startswith("submitit"):
+            return f"{group}={choice} is not installed. Install it with: pip install hydra-submitit-launcher"
         return f"Unknown choice {group}={choice}. Choose from: {', '.join(error.options)}."
     if isinstance(error, OverrideParseException):
         return f"Cannot read '{error.override}' ({message}). Write key=value, and quote odd values: \"key='a=b'\"."

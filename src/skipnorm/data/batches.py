@@ -71,4 +71,5 @@ class EvaluationBatches:
     def __iter__(self) -> Iterator[Batch]:
         for start in range(0, len(self.split), self.batch_size):
             rows = np.arange(start, min(start + self.batch_size, len(self.split)))
+            rows = rows[np.diff(self.split.spans[rows])[:, 0].argsort(kind="stable")]  # equal lengths share a kernel
             yield self.share.of(self.split, rows, len(rows))

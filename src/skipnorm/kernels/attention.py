@@ -1,5 +1,6 @@
 """Full self-attention within each sequence of a packed batch."""
 
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -40,13 +41,21 @@ def _has_fused_kernel(qkv: Tensor) -> bool:
 
 def _portable_attention(qkv: Tensor, layout: Layout, keep_bytes: int) -> Tensor:
     if qkv.is_cpu and len(qkv) and not qkv.requires_grad:
-        # torch's CPU kernel is slow only backward. Forward, it reads each sequence where it lies.
-        sequences = qkv.permute(1, 2, 0, 3)[:, None].split(layout.lengths[layout.lengths > 0].tolist(), dim=3)
-        return torch.cat([F.scaled_dot_product_attention(*sequence)[0].transpose(0, 1) for sequence in sequences])
+        return _forward_only(qkv, layout)
     key = (qkv.shape[2], qkv.dtype, qkv.device)
     if key not in layout.plans:
         layout.plans[key] = plan_tiles(layout.lengths, *key)
     return _TiledAttention.apply(qkv, layout.plans[key], keep_bytes if qkv.requires_grad else 0)
+
+
+def _forward_only(qkv: Tensor, layout: Layout) -> Tensor:
+    """torch's CPU kernel is slow only backward. It takes each run of equal lengths as a batch, where it lies."""
+    runs = [(len(list(run)), length) for length, run in groupby(layout.lengths.tolist()) if length]
+    outputs = [
+        F.scaled_dot_product_attention(*rows.unflatten(0, run).permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(0, 1)
+        for run, rows in zip(runs, qkv.split([count * length for count, length in runs]), strict=True)
+    ]
+    return torch.cat(outputs)
 
 
 def _probabilities(tile: Tile, query: Tensor, key: Tensor) -> Tensor:
