@@ -64,7 +64,7 @@ def startup(folder: Path, rounds: int) -> None:
 
 
 def large(folder: Path, rounds: int) -> None:
-    short = ["experiment=reference", "trainer.max_steps=2", "data.val_size=32", "data.test_size=32"]
+    short = ["experiment=reference", "trainer.max_steps=8", "data.val_size=32", "data.test_size=32"]
     for title, command in {
         "probe, 1,000 blocks": script("probe", "model.depth=1000", "model.width=64"),
         "100 blocks, length 512": script("train", *short, "model.depth=100", "data.max_length=512"),

@@ -1,5 +1,6 @@
 """Fit, then test the best checkpoint. Every device runs this."""
 
+import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 
@@ -14,7 +15,7 @@ from skipnorm.model.norms import BatchNorm
 from skipnorm.packing import pack
 from skipnorm.runs import Result, RunFolder, Status
 from skipnorm.settings import Settings
-from skipnorm.training import hardware, signals
+from skipnorm.training import hardware, memory, signals
 from skipnorm.training.building import factory
 from skipnorm.training.checkpoints import Checkpoints, Diverged
 from skipnorm.training.curves import Curves, ProgressBar
@@ -100,7 +101,7 @@ class Run:
 
     def _fit(self) -> Status:
         try:
-            with signals.deferred():
+            with signals.deferred(), memory.unfragmented(self._stream_elements_on_cpu()):
                 last = self.folder.last if self.first_step else None
                 self.trainer.fit(self.module, self.data, ckpt_path=last, weights_only=True)
         except Diverged:
@@ -108,6 +109,14 @@ class Run:
         except signals.Interrupted:
             return "interrupted"
         return "interrupted" if signals.stop_requested.is_set() else "ok"
+
+    def _stream_elements_on_cpu(self) -> float:
+        """Tokens × width × depth in this process's part of a mean batch."""
+        if self.trainer.strategy.root_device.type != "cpu":
+            return 0
+        train, model = self.corpus.train, self.settings.model
+        mean_length = train.count_tokens(np.arange(len(train))) / len(train)
+        return mean_length * self.settings.data.batch_size / self.trainer.world_size * model.width * model.depth
 
     def _result(self, status: Status) -> Result:
         trainer = self.trainer
