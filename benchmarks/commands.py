@@ -142,7 +142,7 @@ def soak(folder: Path, rounds: int) -> None:
         "data=synthetic",
         "model.depth=2",
         "model.ngram_buckets=4096",
-        "trainer.max_steps=600",
+        "trainer.max_steps=2000",
         "trainer.val_check_interval=25",
     ]
     timed(script("train", *job, "hydra.run.dir=unbroken"), folder)

@@ -62,15 +62,19 @@ def _grid(study: Study, shown: dict[str, Callable[[Run], Curve]], xlabel: str) -
 
 
 def _groups(study: Study) -> list[list[Variant]]:
-    """Few enough lines in each for one colour apiece; by the first key where that gives few enough rows."""
+    """Few enough lines in each for one colour apiece; by the leading keys where that gives few enough rows."""
     variants = study.variants
     rows = min(ceil(len(variants) / len(COLOURS)), MOST_ROWS)
-    if rows > 1:
-        by_first_key = [list(group) for _, group in groupby(variants, lambda variant: variant.values[study.keys[0]])]
-        if len(by_first_key) <= MOST_ROWS and max(map(len, by_first_key)) <= len(COLOURS):
-            return by_first_key
+    for count in range(1, len(study.keys)) if rows > 1 else ():
+        by_keys = _alike_in(study.keys[:count], variants)
+        if len(by_keys) <= MOST_ROWS and max(map(len, by_keys)) <= len(COLOURS):
+            return by_keys
     size = ceil(len(variants) / rows)
     return [variants[start : start + size] for start in range(0, len(variants), size)]
+
+
+def _alike_in(keys: list[str], variants: list[Variant]) -> list[list[Variant]]:
+    return [list(group) for _, group in groupby(variants, lambda variant: [variant.values[key] for key in keys])]
 
 
 def _plot_variants(axes: Axes, variants: list[Variant], curve: Callable[[Run], Curve]) -> None:
