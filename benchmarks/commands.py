@@ -64,7 +64,8 @@ def startup(folder: Path, rounds: int) -> None:
 
 
 def large(folder: Path, rounds: int) -> None:
-    short = ["experiment=reference", "trainer.max_steps=8", "data.val_size=32", "data.test_size=32"]
+    # Memory follows the tokens in a batch. This seed's second batch is as large as the largest of a typical epoch.
+    short = ["experiment=reference", "seed=1323", "trainer.max_steps=6", "data.val_size=32", "data.test_size=32"]
     for title, command in {
         "probe, 1,000 blocks": script("probe", "model.depth=1000", "model.width=64"),
         "100 blocks, length 512": script("train", *short, "model.depth=100", "data.max_length=512"),
