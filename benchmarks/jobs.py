@@ -50,10 +50,6 @@ def sample(settings: Settings, steps: int, turn: int) -> Split:
     )
 
 
-def tokens_in(reviews: Split) -> int:
-    return reviews.count_tokens(np.arange(len(reviews)))
-
-
 def time_skipnorm(settings: Settings, reviews: Split) -> tuple[float, float]:
     """Seconds to train on the reviews once and to evaluate them, through the real Lightning loops and logger."""
     steps = len(reviews) // settings.data.batch_size

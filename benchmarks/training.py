@@ -35,8 +35,8 @@ def measure(name: str, settings: Settings, steps: int, turn: int) -> dict[str, f
     )
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
-        "training": jobs.tokens_in(reviews) / training,
-        "evaluation": jobs.tokens_in(reviews) / evaluation,
+        "training": reviews.count_tokens() / training,
+        "evaluation": reviews.count_tokens() / evaluation,
         "flops": jobs.training_flops(settings, reviews) / training,
         "memory": torch.cuda.max_memory_allocated() if jobs.device_of(settings).type == "cuda" else resident,
     }

@@ -42,7 +42,7 @@ class Split:
     def sequences(self, rows: slice | np.ndarray) -> list[np.ndarray]:
         return [truncate(self.tokens[start:end], self.max_length) for start, end in self.spans[rows]]
 
-    def count_tokens(self, rows: np.ndarray) -> int:
+    def count_tokens(self, rows: slice | np.ndarray = slice(None)) -> int:
         return int(np.diff(self.spans[rows]).clip(max=self.max_length).sum())
 
     def select(self, rows: slice | np.ndarray) -> Self:

@@ -65,7 +65,9 @@ def _groups(study: Study) -> list[list[Variant]]:
     """Few enough lines in each for one colour apiece; by the leading keys where that gives few enough rows."""
     variants = study.variants
     rows = min(ceil(len(variants) / len(COLOURS)), MOST_ROWS)
-    for count in range(1, len(study.keys)) if rows > 1 else ():
+    if rows == 1:
+        return [variants]
+    for count in range(1, len(study.keys)):
         by_keys = _alike_in(study.keys[:count], variants)
         if len(by_keys) <= MOST_ROWS and max(map(len, by_keys)) <= len(COLOURS):
             return by_keys

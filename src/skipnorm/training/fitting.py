@@ -1,6 +1,5 @@
 """Fit, then test the best checkpoint. Every device runs this."""
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
 
@@ -115,7 +114,7 @@ class Run:
         if self.trainer.strategy.root_device.type != "cpu":
             return 0
         train, model = self.corpus.train, self.settings.model
-        mean_length = train.count_tokens(np.arange(len(train))) / len(train)
+        mean_length = train.count_tokens() / len(train)
         return mean_length * self.settings.data.batch_size / self.trainer.world_size * model.width * model.depth
 
     def _result(self, status: Status) -> Result:
