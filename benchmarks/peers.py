@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from benchmarks.jobs import Sample, clock, device_of
 from skipnorm.data.batches import NO_TARGET, Example
 from skipnorm.data.tokenizer import encode, truncate
+from skipnorm.training.acceleration import keep_freed_memory
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Contestant:
 
     def __init__(self, sample: Sample, peer: Peer) -> None:
         self.peer, self.device, self.fixed_shape = peer, device_of(sample.settings), sample.data.task.fixed_shape
+        keep_freed_memory()
         self.model = PeerNetwork(sample, peer).to(self.device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=peer.tuned)
         self.autocast = partial(torch.autocast, self.device.type, torch.bfloat16, enabled=peer.bf16)

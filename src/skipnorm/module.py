@@ -22,8 +22,8 @@ from skipnorm.model.building import check_encoder
 from skipnorm.tasks import build_task
 from skipnorm.tasks.scores import Scores
 from skipnorm.tasks.task import Network
-from skipnorm.training.acceleration import compile_blocks, graphed, shard
-from skipnorm.training.optimizers import build_optimizer
+from skipnorm.training.acceleration import compile_blocks, graphed, keep_freed_memory, shard
+from skipnorm.training.optimizers import build_optimizer, clip_norm
 from skipnorm.training.schedulers import build_scheduler
 
 
@@ -77,6 +77,7 @@ class TextModule(LightningModule):
     def configure_model(self) -> None:
         if not self.metadata or self.trainer.datamodule:  # type: ignore[attr-defined]
             self.build(self.trainer.datamodule)  # type: ignore[attr-defined]
+        keep_freed_memory()
         if self.trainer.state.fn == "fit" and self.device_mesh is not None:
             shard(self.model, self.device_mesh["data_parallel"])
         if self.trainer.state.fn == "fit" and self.settings.compile:
@@ -160,11 +161,7 @@ class TextModule(LightningModule):
     ) -> None:
         # Lightning's own clipping refuses fused optimisers under mixed precision.
         if limit := self.settings.optim.clip if gradient_clip_val is None else gradient_clip_val:
-            clip = (
-                torch.nn.utils.clip_grad_value_
-                if gradient_clip_algorithm == "value"
-                else torch.nn.utils.clip_grad_norm_
-            )
+            clip = torch.nn.utils.clip_grad_value_ if gradient_clip_algorithm == "value" else clip_norm
             clip([parameter for group in optimizer.param_groups for parameter in group["params"]], limit)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

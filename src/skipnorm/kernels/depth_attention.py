@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from skipnorm.kernels.launch import has_kernels, launch, parts_for, share
+from skipnorm.kernels.launch import addresses, has_kernels, launch, parts_for, share
 from skipnorm.kernels.matrices import LOG2_E, dot, softmax, softmax_backward, zeros
-from skipnorm.kernels.vectors import LANES, Array, inverse_root, load, pointer, splat, store
+from skipnorm.kernels.vectors import LANES, Array, load, pointer, root, splat, store
 
 
 def attend_over_depth(query: Tensor, sources: Sequence[Tensor], eps: float) -> Tensor:
     """Σᵢ softmaxᵢ(query·RMSNorm(sourcesᵢ))·sourcesᵢ, with each source tokens × width."""
     if has_kernels(query, *sources) and {source.shape for source in sources} == {(len(sources[0]), *query.shape)}:
-        return _DepthAttention.apply(float(eps), query, *(source.contiguous() for source in sources))
+        return _DepthAttention.apply(float(eps), *(each.contiguous() for each in (query, *sources)))
 
     def attend(query: Tensor, *sources: Tensor) -> Tensor:
         stacked = torch.stack(sources)
@@ -29,16 +29,12 @@ def attend_over_depth(query: Tensor, sources: Sequence[Tensor], eps: float) -> T
     return checkpoint(attend, query, *sources, use_reentrant=False, preserve_rng_state=False)
 
 
-def _addresses(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.tensor([tensor.data_ptr() for tensor in tensors], device="cpu")
-
-
 class _DepthAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, eps: float, query: Tensor, *sources: Tensor) -> Tensor:
         output = torch.empty_like(sources[0])
         table = query.new_zeros(-(-len(output) // LANES), 3, len(sources), LANES)  # softmax, scores and 1/RMS
-        launch(_forward, parts_for(len(output)), output, table, query[None], _addresses(sources), eps)
+        launch(_forward, parts_for(len(output)), output, table, query[None], addresses(sources), eps)
         ctx.save_for_backward(table, query, *sources)
         return output
 
@@ -46,10 +42,11 @@ class _DepthAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         table, query, *sources = ctx.saved_tensors
+        gradient = gradient.contiguous()
         d_query = query.new_zeros(parts_for(len(gradient)), len(query))
         d_sources = [torch.empty_like(source) for source in sources]
         launch(
-            _backward, len(d_query), d_query, _addresses(d_sources), gradient, table, query[None], _addresses(sources)
+            _backward, len(d_query), d_query, addresses(d_sources), gradient, table, query[None], addresses(sources)
         )
         return None, d_query.sum(0), *d_sources
 
@@ -62,7 +59,7 @@ def _forward(part: int, parts: int, out: Array, table: Array, query: Array, sour
             x = carray(pointer(sources[i]), out.shape)[rows]
             for t in range(len(x)):
                 scales[i, t], scores[i, t] = dot(x, t, x, t), dot(x, t, query, 0)
-            store(scales, i, 0, inverse_root(load(scales, i, 0) / x.shape[1] + eps))
+            store(scales, i, 0, splat(1) / root(load(scales, i, 0) / x.shape[1] + eps))
             store(scores, i, 0, load(scores, i, 0) * load(scales, i, 0))
             store(weights, i, 0, load(scores, i, 0) * LOG2_E)
         softmax(weights)

@@ -7,12 +7,13 @@ import ctypes
 import hashlib
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from numba import types
 from numba.extending import intrinsic
@@ -23,20 +24,27 @@ from skipnorm.kernels.vectors import FEATURES, increment, inline
 
 # OpenMP's "run this on every thread", from the library that torch has loaded. Windows lacks it, and so the kernels.
 _on_threads: Any = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-_HAS_THREADS = _on_threads is not None
+_PLAIN = (Tensor, torch.nn.Parameter) if _on_threads else ()
 _CLAIMED, _FINISHED, _PARTS = range(3)  # the words that a launch's threads share; the arguments follow
-_ELEMENTS = {torch.float32: types.float32, torch.int64: types.int64}
+_ELEMENTS = {torch.float32: types.float32, torch.int32: types.int32, torch.int64: types.int64}
+NOTHING = torch.empty(0, dtype=torch.float32, device="cpu")  # for an argument that is left out
 _bodies: dict[str, tuple[Callable, tuple]] = {}
+_workers: dict[Callable, tuple[Any, struct.Struct]] = {}
 
 
-def on_cpu(x: Tensor) -> bool:
+def on_cpu(x: Any) -> bool:
     """Whether kernels can read x. A fake or sharded tensor has no address."""
-    return x.is_cpu and type(x) in (Tensor, torch.nn.Parameter) and _HAS_THREADS
+    return type(x) in _PLAIN and x.is_cpu
 
 
-def has_kernels(*tensors: Tensor) -> bool:
+def has_kernels(*tensors: Any) -> bool:
     """Whether the kernels take these. If not, or if torch is compiling, plain torch does the work."""
-    return not torch.compiler.is_compiling() and all(x.dtype == torch.float32 and on_cpu(x) for x in tensors)
+    return not torch.compiler.is_compiling() and all([on_cpu(x) and x.dtype is torch.float32 for x in tensors])
+
+
+def addresses(tensors: Iterable[Tensor]) -> Tensor:
+    """For a kernel that takes any number of tensors."""
+    return torch.from_numpy(np.array([x.data_ptr() for x in tensors], np.int64))
 
 
 def parts_for(rows: int) -> int:
@@ -51,52 +59,64 @@ def share(rows: int, part: int, parts: int, step: int) -> range:
     return range(steps * part // parts * step, steps * (part + 1) // parts * step, step)
 
 
-def launch(body: Callable, parts: int, *arguments: Tensor | float) -> None:
-    """Call body(part, parts, *arguments) for every part. Parts write apart, so which thread runs one changes no bit."""
-    given = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]  # outputs are already
-    values: list[float] = [0, 0, parts]
-    kinds: list[Any] = []
-    for value in given:
-        values += (value.data_ptr(), *value.shape) if isinstance(value, Tensor) else (value,)
-        kinds.append((value.dtype, value.ndim) if isinstance(value, Tensor) else type(value))
-    worker, packer = _compile(body, tuple(kinds))
+def launch(body: Callable, parts: int, *arguments: Any) -> None:
+    """Call body(part, parts, *arguments) for every part. Parts write apart, so which thread runs one changes no bit.
+
+    Tensors must be contiguous, and a body must always get the same kinds of arguments.
+    """
+    values = [0, 0, parts]
+    for value in arguments:
+        values += (value.data_ptr(), *value.shape) if type(value) in _PLAIN else (value,)
+    if body not in _workers:
+        _workers[body] = _compile(body, tuple((x.dtype, x.ndim) if on_cpu(x) else type(x) for x in arguments))
+    worker, packer = _workers[body]
     packer.pack_into(words := (ctypes.c_int64 * len(values))(), 0, *values)
     _on_threads(worker.ctypes, words, torch.get_num_threads() if parts > 1 else 1, 0)
     if words[_FINISHED] != parts:
         raise MemoryError(f"{body.__module__} could not allocate its working memory")
 
 
-def differentiable(forward: Callable, backward: Callable, inputs: int, weights: int = 0) -> Callable[..., Tensor]:
-    """Join forward(…, output, *arguments) and backward(…, *gradients, d_output, *arguments) into one operation.
+def differentiable(forward: Callable, backward: Callable) -> Callable[..., Tensor]:
+    """Join two bodies into operation(parts, the shapes of the output and of what is kept, inputs, weights, *options).
 
-    It takes (parts, the output's shape, *arguments). The first arguments are `inputs`, then come `weights`, for whose
-    gradients each part has zeros of its own to add to. The others have no gradient.
+    forward(…, output, *kept, *inputs, *weights, *options)
+    backward(…, *d_inputs, d_weights, d_output, *kept, *inputs, *weights, *options)
+
+    `d_weights`, left out if there are none, has a row of zeros for each part, with all weights' places end to end.
     """
 
-    def run(parts: int, shape: tuple[int, ...], *arguments: Any) -> Tensor:
-        launch(forward, parts, output := arguments[0].new_empty(shape), *arguments)
-        return output
+    def run(parts: int, shapes: Sequence[Sequence[int]], options: tuple, tensors: Sequence[Tensor]) -> list[Tensor]:
+        launch(forward, parts, *(outputs := list(map(NOTHING.new_empty, shapes))), *tensors, *options)
+        return outputs
 
     class Kernel(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, parts: int, shape: tuple[int, ...], *arguments: Any) -> Tensor:
-            ctx.save_for_backward(*arguments[: inputs + weights])
-            ctx.parts, ctx.others = parts, arguments[inputs + weights :]
-            return run(parts, shape, *arguments)
+        def forward(ctx: Any, plan: tuple, *tensors: Tensor) -> Tensor:
+            ctx.parts, shapes, ctx.options, ctx.inputs = plan
+            output, *kept = run(ctx.parts, shapes, ctx.options, tensors)
+            ctx.save_for_backward(*kept, *tensors)
+            ctx.shapes = [x.shape for x in tensors]
+            return output
 
         @staticmethod
         @once_differentiable
         def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-            saved = ctx.saved_tensors
-            d_inputs = [x.new_empty(x.shape) for x in saved[:inputs]]
-            d_weights = [x.new_zeros(ctx.parts, *x.shape) for x in saved[inputs:]]
-            launch(backward, ctx.parts, *d_inputs, *d_weights, d_output, *saved, *ctx.others)
-            return None, None, *d_inputs, *(each.sum(0) for each in d_weights), *[None] * len(ctx.others)
+            d_inputs, shapes = list(map(NOTHING.new_empty, ctx.shapes[: ctx.inputs])), ctx.shapes[ctx.inputs :]
+            sizes = [shape.numel() for shape in shapes]
+            sums = [NOTHING.new_zeros(ctx.parts, sum(sizes))] if shapes else []
+            launch(backward, ctx.parts, *d_inputs, *sums, d_output.contiguous(), *ctx.saved_tensors, *ctx.options)
+            flat = sums[0].sum(0).split_with_sizes(sizes) if shapes else ()
+            return None, *d_inputs, *[d.view(*to) if len(to) > 1 else d for d, to in zip(flat, shapes, strict=True)]
 
-    return lambda *arguments: (Kernel.apply if torch.is_grad_enabled() else run)(*arguments)
+    def operation(parts: int, shapes: Any, inputs: list[Tensor], weights: list[Tensor], *options: Any) -> Tensor:
+        tensors = [x.contiguous() for x in inputs + weights]
+        if torch.is_grad_enabled():
+            return Kernel.apply((parts, shapes, options, len(inputs)), *tensors)
+        return run(parts, shapes, options, tensors)[0]
+
+    return operation
 
 
-@cache
 def _compile(body: Callable, kinds: tuple) -> tuple[Any, struct.Struct]:
     # Numba's cache watches one file only. With all that matters in the name, an entry is never stale or contested.
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]

@@ -19,6 +19,7 @@ FEATURES: str = binding.get_host_cpu_features().flatten() if _CHOSEN is None els
 LANES = 32 if "+avx512f" in FEATURES else 16  # two registers with AVX-512 or AVX2, four on ARM
 
 jit = register_jitable(error_model="numpy")
+leaf = register_jitable(error_model="numpy", _nrt=False)  # allocates nothing, and so counts no references
 inline = register_jitable(error_model="numpy", forceinline=True)
 
 _vector, _matrix, _index = type("VectorType", (types.Type,), {})("Vector"), types.float32[:, :], types.int64
@@ -66,8 +67,8 @@ def _locate(builder: Any, matrix: Any, row: Any, column: Any, count: Any) -> tup
 for _name, _code in {"add": "fadd", "iadd": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     _define_operator(getattr(operator, _name), _code)
 _load = _instruction(
-    _vector(_matrix, _index, _index, _index),
-    lambda b, *place: _call(b, f"masked.load.v{LANES}f32.p0", _FLOATS, *_locate(b, *place), _FLOATS(None)),
+    _vector(_vector, _matrix, _index, _index, _index),
+    lambda b, beyond, *place: _call(b, f"masked.load.v{LANES}f32.p0", _FLOATS, *_locate(b, *place), beyond),
 )
 _store = _instruction(
     types.void(_vector, _matrix, _index, _index, _index),
@@ -82,21 +83,25 @@ _as_exponent = _instruction(
 )
 splat = _instruction(_vector(types.float32), _repeat)  # one number in every lane
 maximum = _instruction(_vector(_vector, _vector), lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))  # NaN: y
+where_positive = _instruction(  # x, or 0 where y ≤ 0
+    _vector(_vector, _vector), lambda b, y, x: b.select(b.fcmp_ordered("<=", y, _FLOATS(None)), _FLOATS(None), x)
+)
 registers = _instruction(types.CPointer(_vector)(), lambda b: cgutils.alloca_once(b, _FLOATS, size=8))
 pointer = _instruction(types.CPointer(types.float32)(_index), lambda b, x: b.inttoptr(x, ir.FloatType().as_pointer()))
-inverse_root = _instruction(
-    _vector(_vector), lambda b, x: b.fdiv(_FLOATS(1.0), _call(b, f"sqrt.v{LANES}f32", _FLOATS, x))
-)
+root = _instruction(_vector(_vector), lambda b, x: _call(b, f"sqrt.v{LANES}f32", _FLOATS, x))
+largest = _instruction(types.float32(_vector), lambda b, x: _call(b, f"vector.reduce.fmax.v{LANES}f32", ir.FloatType(), x, fastmath=["nnan"]))
 increment = _instruction(  # add 1 to a word that threads share, and give what it held
     _index(types.CPointer(_index), _index), lambda b, p, i: b.atomic_rmw("add", b.gep(p, [i]), i.type(1), "monotonic")
 )
 
 
 @inline
-def load(matrix: Array, row: int, column: int, whole: bool = False) -> Vector:
-    """matrix[row, column : column + LANES], with zeros beyond the row's end, unless that is known to be far enough."""
+def load(matrix: Array, row: int, column: int, whole: bool = False, beyond: float = 0) -> Vector:
+    """matrix[row, column : column + LANES], filled up `beyond` the row's end, unless that is known to be far enough."""
     left = matrix.shape[1] - column
-    return _load(matrix, row, column, LANES) if whole or left >= LANES else _load(matrix, row, column, left)
+    if whole or left >= LANES:
+        return _load(splat(0), matrix, row, column, LANES)
+    return _load(splat(beyond), matrix, row, column, left)
 
 
 @inline

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from skipnorm.kernels.attention import packed_attention
-from skipnorm.kernels.linear import linear
 from skipnorm.model.norms import RMSNorm
 from skipnorm.model.residuals import Handed
 from skipnorm.packing import Layout
@@ -57,16 +56,9 @@ def separate_draws() -> Iterator[None]:
         yield
 
 
-class Linear(nn.Linear):
-    """torch's layer, with a faster product on the CPUs for which there is one."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
-
-
 def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
     """Weights uniform in ±gain/√inputs, which at gain 1 is torch's default. Biases start at zero."""
-    layer = Linear(inputs, outputs)
+    layer = nn.Linear(inputs, outputs)
     with torch.no_grad():
         layer.weight *= gain
         layer.bias.zero_()

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from skipnorm.kernels.rms_norm import rms_norm
+from skipnorm.kernels.norms import rms_norm
 
 
 class NoNorm(nn.Identity):

@@ -1,4 +1,4 @@
-"""Sharding and compiling. Both act in place, which keeps the weights' names."""
+"""Ways to go faster. Sharding and compiling act in place, which keeps the weights' names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +9,15 @@ from torch import Tensor, nn
 from skipnorm.model.block import Sublayer
 from skipnorm.packing import Layout
 from skipnorm.tasks.task import Network
+
+
+def keep_freed_memory() -> None:
+    """Allocate and free one large block, without touching it.
+
+    glibc keeps freed memory up to twice the largest block that it has seen, of at most 32 MiB. The rest it returns to
+    the system, and a small model would spend a tenth of each step on getting it back.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def shard(network: nn.Module, mesh: Any) -> None:

@@ -32,6 +32,13 @@ def build_optimizer(network: Network, settings: Settings, fused: bool) -> Optimi
     return factory("optimizer", settings.optimizer, lr=optim.lr, fused=fused, block_matrices=block_matrices)(options)
 
 
+def clip_norm(weights: list[nn.Parameter], limit: float) -> None:
+    """torch's clip_grad_norm_, but a CPU is spared multiplying every gradient by 1. A GPU would have to wait to know."""
+    norm = nn.utils.get_total_norm([gradient for weight in weights if (gradient := weight.grad) is not None])
+    if not (type(norm) is torch.Tensor and norm.is_cpu and norm.item() < limit):
+        nn.utils.clip_grads_with_norm_(weights, limit, norm)
+
+
 class Muon(Optimizer):
     """torch's Muon on the blocks' matrices, and AdamW on the rest. Jordan et al. 2024.
 
