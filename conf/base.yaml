@@ -20,6 +20,7 @@ model:
   value_residual: false # mix the first block's values into every later block's
   frozen: false # the control: the blocks keep their initial weights
   recompute: false # activation checkpointing: a slower step in far less memory
+  fused: true # on a CPU, run the commonest layers as one kernel; it changes only the rounding
   output_gain: 1.0 # multiplies each branch's last matrix at the start; gpt2 means 1/sqrt(2 depth)
   init_gain: 1.0 # multiplies the branches' initial weights
   embedding_scale: 16.0 # embeddings are drawn small; this brings them to the size of the branches' updates

@@ -68,6 +68,7 @@ class ModelSettings(Section):
     rotary_base: Annotated[float, Field(gt=1)] = 1000.0
     frozen: Annotated[bool, Role.EXPERIMENT] = False
     recompute: Annotated[bool, Role.CIRCUMSTANCE] = False
+    fused: Annotated[bool, Role.CIRCUMSTANCE] = True
     value_residual: bool = False
     output_gain: NonNegative | Literal["gpt2"] = 1.0
     attention: Component = {"_target_": "skipnorm.model.branches.Attention"}

@@ -48,6 +48,12 @@ def normalised(x, eps):
     return x / (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
+def norm(x, eps, gain=None, bias=None):
+    if bias is not None:
+        return normalised(x - x.mean(-1, keepdim=True), eps) * gain + bias
+    return x if gain is None else normalised(x, eps) * gain
+
+
 def depth_attention(query, *sources, eps):
     shares = torch.stack([normalised(source, eps) @ query for source in sources]).softmax(0)
     return torch.einsum("st,stw->tw", shares, torch.stack(sources))

@@ -1,20 +1,18 @@
 """Each kernel against its textbook form in float64, forward and backward."""
 
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from skipnorm.kernels import linear
 from skipnorm.kernels.attention import packed_attention
+from skipnorm.kernels.cpu_attention import rotary_turns
 from skipnorm.kernels.depth_attention import attend_over_depth
 from skipnorm.kernels.dropout import dropout
+from skipnorm.kernels.layers import NOTHING, Layer, rms_norm, run_layers
 from skipnorm.kernels.mixing import mix_streams, normed_projection, sinkhorn
-from skipnorm.kernels.rms_norm import rms_norm
 from skipnorm.packing import Layout
 from tests.kernels import formulas
 from tests.kernels.formulas import compare
@@ -36,9 +34,34 @@ TOKENS = st.sampled_from([0, 1, 2, 37, 300])
 WIDTHS = st.sampled_from([1, 7, 32, 41])
 
 
-def fast_linear(x, weight, bias):
-    with patch.object(linear, "BEATS_LIBRARY", True):
-        return linear.linear(x, weight, bias)
+def layers_case(lengths, heads, size, hidden, norm, causal=False, base=None, skip=True):
+    """Attention, feed-forward and a last norm. `norm` counts the weights of the first two's norms: none, RMS, layer."""
+    layout, width = Layout.from_lengths(lengths), heads * size
+    attention = [(3 * width, width), (3 * width,), (width, width), (width,)]
+    feed_forward = [(hidden, width), (hidden,), (width, hidden), (width,)]
+
+    def split(weights):
+        weights = [weight / weight.shape[-1] ** 0.5 if weight.ndim == 2 else weight.contiguous() for weight in weights]
+        return tuple(weights[:4]), tuple(weights[4:8]), tuple(weights[8:])
+
+    def kernel(x, *weights):
+        first, second, last = split(weights)
+        before = (*last[:norm], NOTHING, NOTHING)[:2]
+        layers = [Layer(first, before, 0.1, heads, skip=skip), Layer(second, before, 0.1, skip=skip)]
+        turns = rotary_turns(layout.longest, size, base)
+        return run_layers(x, [*layers, Layer(norm=last, eps=0.1)], layout.offsets, causal, turns)
+
+    def naive(x, *weights):
+        first, second, last = split(weights)
+
+        def attend(qkv):
+            return formulas.attention(qkv.unflatten(1, (3, heads, size)), lengths, causal, base).flatten(1)
+
+        for (w1, b1, w2, b2), middle in [(first, attend), (second, torch.relu)]:
+            x = skip * x + middle(formulas.norm(x, 0.1, *last[:norm]) @ w1.T + b1) @ w2.T + b2
+        return formulas.norm(x, 0.1, *last)
+
+    return kernel, naive, [(sum(lengths), width), *attention, *feed_forward, (width,), (width,)]
 
 
 def attention_case(lengths, heads, size, causal=False, base=None, device="cpu"):
@@ -65,7 +88,7 @@ def sinkhorn_case(tokens, size, rounds):
 COMPILED = {
     "attention": attention_case([150, 0, 1, 37, 200], 2, 18, base=100.0),
     "depth": depth_case(400, 3, 20),
-    "linear": (fast_linear, F.linear, [(601, 32), (64, 32), (64,)]),
+    "layers": layers_case([150, 0, 1, 37, 200], 2, 18, 50, norm=2, base=100.0),
     "mix": (mix_streams, formulas.mix, [(3, 4, 400), (400, 4, 20)]),
     "sinkhorn": sinkhorn_case(401, 3, 4),
 }
@@ -112,9 +135,18 @@ def test_attention_refuses_a_layout_of_other_tokens():
         packed_attention(torch.zeros(4, 3, 1, 8), Layout.from_lengths([9]))
 
 
-@given(tokens=st.integers(512, 700), inputs=st.sampled_from([7, 32, 160]), outputs=st.sampled_from([5, 32, 192]))
-def test_linear(tokens, inputs, outputs):
-    compare(fast_linear, F.linear, [(tokens, inputs), (outputs, inputs), (outputs,)])
+@given(
+    lengths=st.lists(st.integers(0, 110), min_size=1, max_size=4),
+    heads=st.integers(1, 3),
+    size=st.sampled_from([1, 5, 16, 37]),
+    hidden=st.sampled_from([1, 32, 150]),
+    norm=st.integers(0, 2),
+    causal=st.booleans(),
+    base=st.sampled_from([None, 100.0]),
+    skip=st.booleans(),
+)
+def test_layers(lengths, heads, size, hidden, norm, causal, base, skip):
+    compare(*layers_case(lengths, heads, size, hidden, norm, causal, base, skip))
 
 
 @each_path
@@ -158,7 +190,8 @@ def test_tiny_gradients_keep_their_precision(kernel, naive, shapes):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_divergence_shows_wherever_the_formula_shows_it(kernel, naive, shapes, poison):
     inputs = [torch.randn(shape) for shape in shapes]
-    inputs[-1].view(-1)[:: inputs[-1].numel() // 4 + 1] = poison
+    largest = max(inputs, key=torch.numel)
+    largest.view(-1)[:: largest.numel() // 4 + 1] = poison
     finite = []
     for function, dtype in [(kernel, torch.float32), (naive, torch.float64)]:
         leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]

@@ -20,7 +20,7 @@ Workspace = tuple[Array, ...]
 
 def cpu_attention(qkv: Tensor, layout: Layout, causal: bool, rotary_base: float | None) -> Tensor:
     tokens, _, heads, size = qkv.shape
-    arguments = [qkv.float().flatten(1)], [], layout.spans, rotary_turns(layout.longest, size, rotary_base), heads, causal
+    arguments = [qkv.float().flatten(1)], layout.spans, rotary_turns(layout.longest, size, rotary_base), heads, causal
     return _attend(len(layout) * heads, [(tokens, heads * size)], *arguments).view(tokens, heads, size).to(qkv.dtype)
 
 
@@ -37,20 +37,21 @@ def _turns(length: int, half: int, base: float) -> Tensor:
 
 def _forward(job: int, _: int, out: Array, qkv: Array, spans: Array, turns: Array, heads: int, causal: int) -> None:
     start, end = spans[job // heads]
-    attend(out[start:end], qkv[start:end], job % heads, workspace(end - start, out.shape[1] // heads), turns, causal)
+    attend(out[start:end], qkv[start:end], job % heads, workspace(end - start, out.shape[1], heads), turns, causal)
 
 
 def _backward(
     job: int, _: int, d_qkv: Array, d: Array, qkv: Array, spans: Array, turns: Array, heads: int, causal: int
 ) -> None:
     start, end = spans[job // heads]
-    work = workspace(end - start, d.shape[1] // heads)
+    work = workspace(end - start, d.shape[1], heads)
     attend_backward(d_qkv[start:end], d[start:end], qkv[start:end], job % heads, work, turns, causal)
 
 
 @jit
-def workspace(length: int, size: int) -> Workspace:
+def workspace(longest: int, width: int, heads: int) -> Workspace:
     """Room for seven copies of one head's rows, two blocks of scores, and one block of rows turned on its side."""
+    length, size = (longest, width // heads) if heads else (0, 0)
     return zeros(7 * length, size), zeros(length, LANES), zeros(length, LANES), zeros(size, LANES)
 
 

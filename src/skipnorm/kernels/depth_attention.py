@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from skipnorm.kernels.launch import addresses, has_kernels, launch, parts_for, share
+from skipnorm.kernels.launch import has_kernels, launch, parts_for, share
 from skipnorm.kernels.matrices import LOG2_E, dot, softmax, softmax_backward, zeros
 from skipnorm.kernels.vectors import LANES, Array, load, pointer, root, splat, store
 
@@ -29,12 +29,16 @@ def attend_over_depth(query: Tensor, sources: Sequence[Tensor], eps: float) -> T
     return checkpoint(attend, query, *sources, use_reentrant=False, preserve_rng_state=False)
 
 
+def _addresses(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.from_numpy(np.array([tensor.data_ptr() for tensor in tensors], np.int64))
+
+
 class _DepthAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, eps: float, query: Tensor, *sources: Tensor) -> Tensor:
         output = torch.empty_like(sources[0])
         table = query.new_zeros(-(-len(output) // LANES), 3, len(sources), LANES)  # softmax, scores and 1/RMS
-        launch(_forward, parts_for(len(output)), output, table, query[None], addresses(sources), eps)
+        launch(_forward, parts_for(len(output)), output, table, query[None], _addresses(sources), eps)
         ctx.save_for_backward(table, query, *sources)
         return output
 
@@ -45,9 +49,7 @@ class _DepthAttention(torch.autograd.Function):
         gradient = gradient.contiguous()
         d_query = query.new_zeros(parts_for(len(gradient)), len(query))
         d_sources = [torch.empty_like(source) for source in sources]
-        launch(
-            _backward, len(d_query), d_query, addresses(d_sources), gradient, table, query[None], addresses(sources)
-        )
+        launch(_backward, len(d_query), d_query, _addresses(d_sources), gradient, table, query[None], _addresses(sources))
         return None, d_query.sum(0), *d_sources
 
 

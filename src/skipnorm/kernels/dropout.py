@@ -14,9 +14,14 @@ def dropout(x: Tensor, rate: float) -> Tensor:
         return x
     if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
-    # torch draws a number per element on one thread. Here one 64-bit draw serves four elements.
+    return (x * dropout_mask(x, rate)).to(x.dtype)
+
+
+def dropout_mask(x: Tensor, rate: float) -> Tensor:
+    """torch draws a number for each element, on one thread. Here one 64-bit draw serves four."""
     seed = int(torch.randint(2**62, ()))  # so torch.manual_seed still decides the mask
     draws = np.random.SFC64(seed).random_raw(-(-x.numel() // 4)).view(np.uint16)[: x.numel()]
     dropped = min(round(rate * LEVELS), LEVELS - 1)
-    scale = (np.float64 if x.dtype == torch.float64 else np.float32)(LEVELS / (LEVELS - dropped))
-    return (x * torch.from_numpy((draws >= dropped).reshape(x.shape) * scale)).to(x.dtype)
+    mask = (draws >= dropped).view(np.uint8).astype(np.float64 if x.dtype == torch.float64 else np.float32)
+    mask *= LEVELS / (LEVELS - dropped)
+    return torch.from_numpy(mask.reshape(x.shape))

@@ -7,13 +7,12 @@ import ctypes
 import hashlib
 import struct
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
-import numpy as np
 import torch
 from numba import types
 from numba.extending import intrinsic
@@ -27,7 +26,6 @@ _on_threads: Any = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None
 _PLAIN = (Tensor, torch.nn.Parameter) if _on_threads else ()
 _CLAIMED, _FINISHED, _PARTS = range(3)  # the words that a launch's threads share; the arguments follow
 _ELEMENTS = {torch.float32: types.float32, torch.int32: types.int32, torch.int64: types.int64}
-NOTHING = torch.empty(0, dtype=torch.float32, device="cpu")  # for an argument that is left out
 _bodies: dict[str, tuple[Callable, tuple]] = {}
 _workers: dict[Callable, tuple[Any, struct.Struct]] = {}
 
@@ -39,12 +37,7 @@ def on_cpu(x: Any) -> bool:
 
 def has_kernels(*tensors: Any) -> bool:
     """Whether the kernels take these. If not, or if torch is compiling, plain torch does the work."""
-    return not torch.compiler.is_compiling() and all([on_cpu(x) and x.dtype is torch.float32 for x in tensors])
-
-
-def addresses(tensors: Iterable[Tensor]) -> Tensor:
-    """For a kernel that takes any number of tensors."""
-    return torch.from_numpy(np.array([x.data_ptr() for x in tensors], np.int64))
+    return not torch.compiler.is_compiling() and all(on_cpu(x) and x.dtype is torch.float32 for x in tensors)
 
 
 def parts_for(rows: int) -> int:
@@ -77,44 +70,29 @@ def launch(body: Callable, parts: int, *arguments: Any) -> None:
 
 
 def differentiable(forward: Callable, backward: Callable) -> Callable[..., Tensor]:
-    """Join two bodies into operation(parts, the shapes of the output and of what is kept, inputs, weights, *options).
+    """Join two bodies into operation(parts, the shapes of the output and of what is kept, inputs, *options).
 
-    forward(…, output, *kept, *inputs, *weights, *options)
-    backward(…, *d_inputs, d_weights, d_output, *kept, *inputs, *weights, *options)
-
-    `d_weights`, left out if there are none, has a row of zeros for each part, with all weights' places end to end.
+    forward(…, output, *kept, *inputs, *options) and backward(…, *d_inputs, d_output, *kept, *inputs, *options).
     """
-
-    def run(parts: int, shapes: Sequence[Sequence[int]], options: tuple, tensors: Sequence[Tensor]) -> list[Tensor]:
-        launch(forward, parts, *(outputs := list(map(NOTHING.new_empty, shapes))), *tensors, *options)
-        return outputs
 
     class Kernel(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, plan: tuple, *tensors: Tensor) -> Tensor:
-            ctx.parts, shapes, ctx.options, ctx.inputs = plan
-            output, *kept = run(ctx.parts, shapes, ctx.options, tensors)
-            ctx.save_for_backward(*kept, *tensors)
-            ctx.shapes = [x.shape for x in tensors]
+        def forward(ctx: Any, parts: int, shapes: list, options: tuple, *inputs: Tensor) -> Tensor:
+            output, *kept = map(inputs[0].new_empty, shapes)
+            launch(forward, parts, output, *kept, *inputs, *options)
+            ctx.save_for_backward(*kept, *inputs)
+            ctx.parts, ctx.options, ctx.kept = parts, options, len(kept)
             return output
 
         @staticmethod
         @once_differentiable
         def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-            d_inputs, shapes = list(map(NOTHING.new_empty, ctx.shapes[: ctx.inputs])), ctx.shapes[ctx.inputs :]
-            sizes = [shape.numel() for shape in shapes]
-            sums = [NOTHING.new_zeros(ctx.parts, sum(sizes))] if shapes else []
-            launch(backward, ctx.parts, *d_inputs, *sums, d_output.contiguous(), *ctx.saved_tensors, *ctx.options)
-            flat = sums[0].sum(0).split_with_sizes(sizes) if shapes else ()
-            return None, *d_inputs, *[d.view(*to) if len(to) > 1 else d for d, to in zip(flat, shapes, strict=True)]
+            saved = ctx.saved_tensors
+            d_inputs = list(map(torch.empty_like, saved[ctx.kept :]))
+            launch(backward, ctx.parts, *d_inputs, d_output.contiguous(), *saved, *ctx.options)
+            return None, None, None, *d_inputs
 
-    def operation(parts: int, shapes: Any, inputs: list[Tensor], weights: list[Tensor], *options: Any) -> Tensor:
-        tensors = [x.contiguous() for x in inputs + weights]
-        if torch.is_grad_enabled():
-            return Kernel.apply((parts, shapes, options, len(inputs)), *tensors)
-        return run(parts, shapes, options, tensors)[0]
-
-    return operation
+    return lambda parts, shapes, inputs, *options: Kernel.apply(parts, shapes, options, *map(Tensor.contiguous, inputs))
 
 
 def _compile(body: Callable, kinds: tuple) -> tuple[Any, struct.Struct]:

@@ -3,8 +3,24 @@
 from collections.abc import Callable
 
 import numpy as np
+from numba import carray
 
-from skipnorm.kernels.vectors import LANES, Array, exp2, inline, jit, leaf, load, maximum, registers, splat, store, total
+from skipnorm.kernels.vectors import (
+    LANES,
+    Array,
+    exp2,
+    inline,
+    jit,
+    leaf,
+    load,
+    maximum,
+    pointer,
+    registers,
+    splat,
+    store,
+    total,
+    where_positive,
+)
 
 ROWS = 8 if LANES == 32 else 6  # a tile's sums then take 16 of AVX-512's 32 registers, 12 of AVX2's 16, 24 of ARM's 32
 TERMS = 128  # added at a time, so that both factors stay in the first cache
@@ -14,7 +30,7 @@ LOG2_E = 1.4426950408889634
 @jit
 def padded(columns: int) -> int:
     """Room for whole vectors. Long rows get an odd number of cache lines, or all would compete for a few places."""
-    return -(-columns // LANES) * LANES + 16 * (columns > 100 and -columns % 32 < LANES)
+    return -(-columns // LANES) * LANES | 16 * (columns > 100)
 
 
 @jit
@@ -23,20 +39,28 @@ def zeros(rows: int, columns: int) -> Array:
     stride = padded(columns)
     memory = np.zeros(rows * stride + 16, np.float32)
     skip = -np.int64(memory.ctypes.data) % 64 // 4
-    return cut(memory[skip:], rows, stride)[0][:, :columns]
+    return np.lib.stride_tricks.as_strided(memory[skip:], (rows, columns), (4 * stride, 4))
 
 
 @inline
-def cut(memory: Array, rows: int, columns: int) -> tuple[Array, Array]:
-    """The start of a flat array as a matrix, and the rest."""
-    return np.lib.stride_tricks.as_strided(memory, (rows, columns), (4 * columns, 4)), memory[rows * columns :]
+def at(address: int, rows: int, columns: int) -> Array:
+    """A tensor's memory as a matrix. An empty tensor has the address 0, and gives no columns."""
+    return carray(pointer(address), (rows, columns if address else 0))[:, ::1]
 
 
-@leaf
-def add(out: Array, matrix: Array) -> None:
-    for i in range(len(matrix)):
-        for j in range(0, matrix.shape[1], LANES):
-            store(out, i, j, load(out, i, j) + load(matrix, i, j))
+def _elementwise(formula: Callable) -> Callable:
+    combine = inline(formula)
+
+    @leaf
+    def apply(out: Array, a: Array, b: Array) -> None:
+        for i in range(len(a)):
+            for j in range(0, a.shape[1], LANES):
+                store(out, i, j, combine(load(a, i, j), load(b, i, j)))
+
+    return apply
+
+
+add, scale, gate = map(_elementwise, (lambda a, b: a + b, lambda a, b: a * b, lambda a, b: where_positive(b, a)))
 
 
 @leaf

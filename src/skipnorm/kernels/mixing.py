@@ -18,7 +18,7 @@ def mix_streams(matrices: Tensor, streams: Tensor) -> Tensor:
     """A tiny matrix product for each token: m × n × tokens by tokens × n × width."""
     if has_kernels(matrices, streams) and matrices.shape[1:] == streams.shape[1::-1]:
         tokens, _, width = streams.shape
-        return _mix(parts_for(tokens), [(tokens, len(matrices), width)], [matrices, streams], [])
+        return _mix(parts_for(tokens), [(tokens, len(matrices), width)], [matrices, streams])
     matrices = matrices.permute(2, 0, 1)
     # On CUDA, an outer product by bmm needs Triton, and so a C compiler.
     return (matrices[..., None] * streams[:, None]).sum(2) if 1 in matrices.shape[1:] else matrices @ streams
@@ -35,7 +35,9 @@ def sinkhorn(matrices: Tensor, rounds: int) -> Tensor:
     """Normalise the columns and then the rows of positive matrices, n × n × tokens, `rounds` times."""
     if has_kernels(matrices):
         cells = matrices.flatten(0, 1)
-        return _sinkhorn(parts_for(cells.shape[1]), [cells.shape], [cells], [], len(matrices), 2 * rounds).view(matrices.shape)
+        return _sinkhorn(parts_for(cells.shape[1]), [cells.shape], [cells], len(matrices), 2 * rounds).view(
+            matrices.shape
+        )
     for dimension in (0, 1) * rounds:
         matrices = matrices / matrices.sum(dimension, keepdim=True)
     return matrices

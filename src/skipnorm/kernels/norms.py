@@ -1,21 +1,8 @@
 """LayerNorm and RMSNorm on a CPU. `moments` holds each row's mean and 1/RMS. With an empty bias, the mean stays 0."""
 
 import numpy as np
-import torch.nn.functional as F
-from torch import Tensor
 
-from skipnorm.kernels.launch import NOTHING, differentiable, has_kernels, parts_for, share
 from skipnorm.kernels.vectors import LANES, Array, Vector, inline, leaf, load, splat, store, total
-
-
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """gain · x / √(mean(x²) + eps) over the last dimension, in the gain's precision. On CPUs, torch's is not fused."""
-    x = x.to(gain.dtype)
-    if not has_kernels(x, gain) or x.shape[-1:] != gain.shape:
-        return F.rms_norm(x, gain.shape, gain, eps)
-    if x.ndim != 2:
-        return rms_norm(x.reshape(-1, len(gain)), gain, eps).view(x.shape)
-    return _rms_norm(parts_for(len(x)), [x.shape, (len(x), 2)], [x], [gain], NOTHING, float(eps))
 
 
 @leaf
@@ -41,23 +28,25 @@ def _unit(x: Array, moments: Array, row: int, j: int) -> Vector:
 @leaf
 def normalise(out: Array, x: Array, moments: Array, gain: Array, bias: Array) -> None:
     for j in range(0, x.shape[1], LANES):
-        gains, biases = load(gain[None], 0, j), load(bias[None], 0, j)
+        gains, biases = load(gain, 0, j), load(bias, 0, j)
         for row in range(len(x)):
             store(out, row, j, _unit(x, moments, row, j) * gains + biases)
 
 
 @leaf
-def normalise_backward(d_x: Array, d_gain: Array, d_bias: Array, d: Array, x: Array, moments: Array, gain: Array) -> None:
+def normalise_backward(
+    d_x: Array, d_gain: Array, d_bias: Array, d: Array, x: Array, moments: Array, gain: Array
+) -> None:
     """The gradients of the gain and the bias, each one row, are added to."""
-    gains, part = gain[None], np.float32(1 / x.shape[1])
+    part = np.float32(1 / x.shape[1])
     for row in range(len(x)):
         sums, along = splat(0), splat(0)
         for j in range(0, x.shape[1], LANES):
-            gradient = load(d, row, j) * load(gains, 0, j)
+            gradient = load(d, row, j) * load(gain, 0, j)
             sums, along = sums + gradient, along + gradient * _unit(x, moments, row, j)
         mean, slope = total(-0.0, sums) * part if d_bias.size else np.float32(0), total(-0.0, along) * part
         for j in range(0, x.shape[1], LANES):
-            gradient = load(d, row, j) * load(gains, 0, j) - mean
+            gradient = load(d, row, j) * load(gain, 0, j) - mean
             store(d_x, row, j, (gradient - _unit(x, moments, row, j) * slope) * moments[row, 1])
     for j in range(0, x.shape[1], LANES):
         sums, along = load(d_bias, 0, j), load(d_gain, 0, j)
@@ -65,21 +54,3 @@ def normalise_backward(d_x: Array, d_gain: Array, d_bias: Array, d: Array, x: Ar
             sums, along = sums + load(d, row, j), along + load(d, row, j) * _unit(x, moments, row, j)
         store(d_bias, 0, j, sums)
         store(d_gain, 0, j, along)
-
-
-def _forward(part: int, parts: int, out: Array, moments: Array, x: Array, gain: Array, bias: Array, eps: float) -> None:
-    for top in share(len(x), part, parts, LANES):
-        rows = slice(top, top + LANES)
-        measure(moments[rows], x[rows], False, eps)
-        normalise(out[rows], x[rows], moments[rows], gain, bias)
-
-
-def _backward(
-    part: int, parts: int, d_x: Array, d_gain: Array, d: Array, moments: Array, x: Array, gain: Array, bias: Array, _: float
-) -> None:
-    for top in share(len(x), part, parts, LANES):
-        rows = slice(top, top + LANES)
-        normalise_backward(d_x[rows], d_gain[part : part + 1], bias[None], d[rows], x[rows], moments[rows], gain)
-
-
-_rms_norm = differentiable(_forward, _backward)

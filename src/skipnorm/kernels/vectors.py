@@ -89,7 +89,6 @@ where_positive = _instruction(  # x, or 0 where y ≤ 0
 registers = _instruction(types.CPointer(_vector)(), lambda b: cgutils.alloca_once(b, _FLOATS, size=8))
 pointer = _instruction(types.CPointer(types.float32)(_index), lambda b, x: b.inttoptr(x, ir.FloatType().as_pointer()))
 root = _instruction(_vector(_vector), lambda b, x: _call(b, f"sqrt.v{LANES}f32", _FLOATS, x))
-largest = _instruction(types.float32(_vector), lambda b, x: _call(b, f"vector.reduce.fmax.v{LANES}f32", ir.FloatType(), x, fastmath=["nnan"]))
 increment = _instruction(  # add 1 to a word that threads share, and give what it held
     _index(types.CPointer(_index), _index), lambda b, p, i: b.atomic_rmw("add", b.gep(p, [i]), i.type(1), "monotonic")
 )

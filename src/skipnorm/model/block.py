@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from skipnorm.kernels.dropout import dropout
-from skipnorm.model.fusing import fused_branch, fused_sublayer
 from skipnorm.model.placements import Placement
-from skipnorm.model.residuals import Residual, Stream
+from skipnorm.model.residuals import Handed, Residual, Stream
 from skipnorm.packing import Layout
 
 
@@ -32,12 +31,8 @@ class UpdateDropout(nn.Module):
         super().__init__()
         self.rate, self.sequence_rate = rate, sequence_rate
 
-    @property
-    def is_active(self) -> bool:
-        return self.training and self.rate + self.sequence_rate > 0
-
     def forward(self, update: Tensor, layout: Layout) -> Tensor:
-        if not self.is_active:
+        if not self.training:
             return update
         if self.sequence_rate:
             survives = torch.rand(len(layout), 1, device=update.device) >= self.sequence_rate
@@ -68,17 +63,18 @@ class Sublayer(nn.Module):
         self.norm_after_merge = norm() if place.after_merge else nn.Identity()
 
     def forward(self, stream: Stream, layout: Layout) -> Stream:
-        if (merged := fused_sublayer(self, stream.current, layout)) is not None:  # the steps below, in one kernel
-            return Stream(self.norm_after_merge(merged), stream.memory, stream.handed)
         handed = stream.handed
         x, stream = self.residual.read(stream)
-        x = self.into_branch(x)
-        update, handed_on = fused_branch(self, x, layout), {}
-        if update is None:
-            update, handed_on = self.branch(self.input_gain(self.norm_before(x)), layout, handed)
+        update, handed_on = self.run_branch(self.into_branch(x), layout, handed)
         update = self.drop(self.norm_after_branch(update), layout)
         stream = self.residual.write(stream.map(self.skip), update)
-        return Stream(self.norm_after_merge(stream.current), stream.memory, handed | handed_on)
+        return Stream(self.run_norm(stream.current, layout), stream.memory, handed | handed_on)
+
+    def run_branch(self, x: Tensor, layout: Layout, handed: Handed) -> tuple[Tensor, Handed]:
+        return self.branch(self.input_gain(self.norm_before(x)), layout, handed)
+
+    def run_norm(self, x: Tensor, layout: Layout) -> Tensor:
+        return self.norm_after_merge(x)
 
 
 class Block(nn.Module):

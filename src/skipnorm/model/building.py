@@ -12,7 +12,7 @@ from skipnorm.model.miniature import SHAPE, Trial, try_miniature
 
 _OPTIONS = {
     *("depth", "width", "heads", "ffn_ratio", "activation", "final_norm", "qk_norm", "positions", "rotary_base"),
-    *("dropout", "stochastic_depth", "value_residual", "init_gain", "output_gain", "frozen", "recompute"),
+    *("dropout", "stochastic_depth", "value_residual", "init_gain", "output_gain", "frozen", "recompute", "fused"),
 }  # the keys of `model` that the encoder takes as they are
 _trials: dict[Any, Trial] = {}  # a sweep asks about every job, and most jobs share their schemes
 

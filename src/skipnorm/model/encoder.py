@@ -10,6 +10,7 @@ from skipnorm.components import factory, read_choice
 from skipnorm.errors import UserError
 from skipnorm.model.block import Block, Sublayer, UpdateDropout
 from skipnorm.model.branches import ACTIVATIONS, Attention, BranchSpec, FeedForward
+from skipnorm.model.fusing import FusedSublayer, fused_blocks, is_unedited
 from skipnorm.model.norms import BatchNorm, NoNorm
 from skipnorm.model.placements import Placement
 from skipnorm.model.recompute import call_recomputed
@@ -54,6 +55,7 @@ class Encoder(nn.Module):
         rotary_base: float = 1000.0,
         frozen: bool = False,
         recompute: bool = False,
+        fused: bool = True,
     ) -> None:
         super().__init__()
         check_attention(width, heads, positions)
@@ -85,12 +87,13 @@ class Encoder(nn.Module):
         ]
         # All branches draw their weights before any residual does, so one seed gives every scheme the same ones.
         branches = [(attention(spec), feed_forward(spec)) for spec in specs]
+        kind = FusedSublayer if fused and is_unedited(Encoder) else Sublayer
 
         def sublayer(block: int, half: int) -> Sublayer:
             connection = make_residual(Site(width, depth, index=2 * block + half))
             require_skip(connection, places[block], stochastic_depth)
             drop = UpdateDropout(dropout, sequence_rate=stochastic_depth * (block + 1) / depth)
-            return Sublayer(branches[block][half], connection, partial(make_norm, width), places[block], drop)
+            return kind(branches[block][half], connection, partial(make_norm, width), places[block], drop)
 
         self.blocks = nn.ModuleList(Block(sublayer(block, 0), sublayer(block, 1)) for block in range(depth))
         self.final_norm = make_norm(width) if final_norm or final_norm is None else nn.Identity()
@@ -105,6 +108,8 @@ class Encoder(nn.Module):
             )
 
     def forward(self, embedded: Tensor, layout: Layout) -> Tensor:
+        if not self.recompute and (output := fused_blocks(self.blocks, embedded, layout)) is not None:
+            return self.final_norm(output)
         first, last = cast(Block, self.blocks[0]), cast(Block, self.blocks[-1])
         stream = first.attention.residual.start(embedded)
         for block in self.blocks:

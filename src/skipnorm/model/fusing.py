@@ -1,61 +1,144 @@
-"""Hand the commonest sublayers to one CPU kernel. It computes what block.py and branches.py say, in less time.
+"""Hand the commonest parts of an encoder to one CPU kernel, which computes the same in less time.
 
-Only this package's own parts are fused, and only while no hook expects one of them to be called. Parts are looked up
-in a module's own dictionaries, because as attributes they would cost a small model a tenth of its step.
+It stands in only for this package's own modules, while their code is unedited and no hook expects them to be called.
+Anything else runs as written. Parts are looked up in a module's own dictionaries, which is many times faster.
 """
 
+import inspect
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from skipnorm.kernels.branch import Heads, branch
-from skipnorm.kernels.launch import NOTHING, has_kernels, parts_for
+from skipnorm.config import digest
+from skipnorm.errors import say
+from skipnorm.kernels.cpu_attention import rotary_turns
+from skipnorm.kernels.launch import has_kernels, parts_for
+from skipnorm.kernels.layers import NOTHING, Layer, run_layers
+from skipnorm.model.block import Block, Gain, Sublayer, UpdateDropout
 from skipnorm.model.branches import Attention, FeedForward
 from skipnorm.model.norms import LayerNorm, NoNorm, RMSNorm
+from skipnorm.model.residuals import Handed
 from skipnorm.model.residuals.skips import Add
 from skipnorm.packing import Layout
 
-ABSENT = (nn.Identity, NoNorm)
-MOST_WEIGHTS = 2**18  # in one layer. Beyond the cache, the library's product is faster
+MOST_WEIGHTS = 2**18  # in one matrix. Beyond the cache, the library's product is faster
+ABSENT, NO_NORM = {nn.Identity, NoNorm}, Layer()
+# What the kernel stands in for, and a digest of that code. Update it only if the kernel still computes the same.
+METHODS = ("forward", "run_branch", "run_norm", "start", "read", "write", "finish")
+CLASSES = (Block, Sublayer, Gain, UpdateDropout, Attention, FeedForward, LayerNorm, RMSNorm, NoNorm, Add)
+KNOWN_CODE = "9b17fd30ad7d9255"
 
 
-def fused_sublayer(sublayer: Any, x: Tensor, layout: Layout) -> Tensor | None:
-    """x + branch(norm_before(x)); or None, unless that is all that comes before `norm_after_merge`."""
-    if torch.compiler.is_compiling():
-        return None
-    parts = sublayer._modules
-    residual, drop, skip, after = parts["residual"], parts["drop"], parts["skip"], parts["norm_after_branch"]
-    only_adds = type(residual) is Add and type(after) in ABSENT and skip.gain == 1 and not drop.is_active
-    if not only_adds or _is_watched(parts["into_branch"], drop, skip, after):
-        return None
-    return fused_branch(sublayer, x, layout, skip=True)
+def is_unedited(encoder: type) -> bool:
+    """Whoever changes a formula in place must get that formula, and not the kernel's."""
+    methods = (getattr(kind, name, None) for kind in (encoder, *CLASSES) for name in METHODS)
+    return _is_known(*(getattr(method, "__code__", None) for method in methods))
 
 
-def fused_branch(sublayer: Any, x: Tensor, layout: Layout, skip: bool = False) -> Tensor | None:
-    """branch(input_gain(norm_before(x))), plus x if `skip`; or None, if the kernel cannot do that."""
-    if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
-        return None
-    parts, heads = sublayer._modules, None
-    own, norm, gain = parts["branch"], parts["norm_before"], parts["input_gain"]
-    if type(own) is Attention and parts_for(len(x)) <= len(layout) and len(x) == len(layout.positions):
-        heads = Heads(layout, own.head_shape[1], own.causal, own.rotary_base)
-    elif type(own) is not FeedForward or own.activation is not torch.relu_:
-        return None
-    layers = [layer for layer in own._modules.values() if type(layer) not in ABSENT]
-    if list(map(type, layers)) != [nn.Linear, nn.Linear] or _is_watched(own, *own._modules.values()):
-        return None
-    weights = [*layers[0]._parameters.values(), *layers[1]._parameters.values()]
-    if not has_kernels(x, *weights) or x.shape[1:] != weights[0].shape[1:] or weights[0].numel() > MOST_WEIGHTS:
-        return None
-    if type(norm) in (LayerNorm, RMSNorm, *ABSENT) and type(gain) in ABSENT and not _is_watched(norm, gain):
-        weights += norm._parameters.get("weight", NOTHING), norm._parameters.get("bias", NOTHING)
-        return branch(x, weights, vars(norm).get("eps", 0), skip, heads) if has_kernels(*weights[4:]) else None
-    return None if skip else branch(gain(norm(x)), [*weights, NOTHING, NOTHING], 0, False, heads)
+@cache
+def _is_known(*codes: Any) -> bool:
+    ours = (code for code in codes if code and "torch" not in Path(code.co_filename).parts)
+    found = digest(*map(inspect.getsource, ours))
+    if found != KNOWN_CODE:
+        say("note", f"The model's code has been edited (it is now {found}), so it runs without the fused CPU kernel.")
+    return found == KNOWN_CODE
 
 
-def _is_watched(*modules: Any) -> bool:
+class FusedSublayer(Sublayer):
+    def run_branch(self, x: Tensor, layout: Layout, handed: Handed) -> tuple[Tensor, Handed]:
+        parts = self._modules
+        norm, gain, branch = parts["norm_before"], parts["input_gain"], parts["branch"]
+        if not _suits(x, layout) or not _are_plain(branch):
+            return super().run_branch(x, layout, handed)
+        before = _norm(norm, x) if _are_plain(norm, gain) and type(gain) in ABSENT else None
+        if layer := _branch(branch, before or NO_NORM, x):
+            return _run(x if before else gain(norm(x)), [layer], layout, _attention_of(branch)), {}
+        return super().run_branch(x, layout, handed)
+
+    def run_norm(self, x: Tensor, layout: Layout) -> Tensor:
+        norm = self.norm_after_merge
+        layer = type(norm) not in ABSENT and _suits(x, layout) and _are_plain(norm) and _norm(norm, x)
+        return _run(x, [layer], layout, set()) if layer else norm(x)
+
+
+def fused_blocks(blocks: Any, x: Tensor, layout: Layout) -> Tensor | None:
+    """All blocks in one call, if each sublayer is N(x + dropout(F(N(x)))) with or without either N. Otherwise None."""
+    if not _suits(x, layout) or not _are_plain(*blocks):
+        return None
+    layers, attentions = [], set()
+    for sublayer in (block._modules[half] for block in blocks for half in ("attention", "feed_forward")):
+        parts = sublayer._modules
+        if type(sublayer) is not FusedSublayer or not _are_plain(sublayer, *parts.values()):
+            return None
+        before, after, drop = _norm(parts["norm_before"], x), _norm(parts["norm_after_merge"], x), parts["drop"]
+        layer, rate = before and _branch(parts["branch"], before, x), drop.rate * drop.training
+        unscaled = parts["skip"].gain == parts["into_branch"].gain == 1 and not (drop.training and drop.sequence_rate)
+        if not (
+            layer and after and unscaled and {type(parts["input_gain"]), type(parts["norm_after_branch"])} <= ABSENT
+        ):
+            return None
+        layers += [layer._replace(dropout=rate, skip=True), *[after] * (after is not NO_NORM)]
+        attentions |= _attention_of(parts["branch"])
+    return _run(x, layers, layout, attentions) if len(attentions) == 1 else None
+
+
+_PLAIN = {*CLASSES, FusedSublayer, nn.Linear, nn.Identity}
+_ATTACHED = {*METHODS, "_compiled_call_impl"}
+
+
+def _are_plain(*modules: Any) -> bool:
+    """Of known classes, and with nothing attached: no hook, no compiler, and no method of their own."""
     for module in modules:
-        if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-            return True
-    return False
+        own = vars(module)
+        hooked = (
+            own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+        )
+        if hooked or type(module) not in _PLAIN or not _ATTACHED.isdisjoint(own):
+            return False
+    return True
+
+
+def _suits(x: Tensor, layout: Layout) -> bool:
+    """Threads take whole sequences, so there must be enough of those."""
+    if not has_kernels(x) or torch.is_autocast_enabled("cpu"):
+        return False
+    return x.shape[:-1] == layout.positions.shape and parts_for(len(x)) < 2 * len(layout)
+
+
+def _fit(weights: tuple[Tensor, ...], *shapes: tuple[int, ...]) -> bool:
+    return has_kernels(*weights) and [weight.is_contiguous() and weight.shape for weight in weights] == list(shapes)
+
+
+def _norm(norm: Any, x: Tensor) -> Layer | None:
+    if type(norm) in ABSENT:
+        return NO_NORM
+    weights = tuple(norm._parameters.values())
+    if type(norm) in (LayerNorm, RMSNorm) and _fit(weights, *[x.shape[1:]] * (1 if type(norm) is RMSNorm else 2)):
+        return Layer(norm=(*weights, NOTHING)[:2], eps=norm.eps)
+    return None
+
+
+def _branch(branch: Any, norm: Layer, x: Tensor) -> Layer | None:
+    """Two linear layers, with nothing between them but attention or ReLU."""
+    heads, width = branch.head_shape[1] if type(branch) is Attention else 0, x.shape[1]
+    if not (heads or (type(branch) is FeedForward and branch.activation is torch.relu_)):
+        return None
+    linear = [part for part in branch._modules.values() if type(part) not in ABSENT]
+    if list(map(type, linear)) != [nn.Linear, nn.Linear] or not _are_plain(*branch._modules.values()):
+        return None
+    weights = *linear[0]._parameters.values(), *linear[1]._parameters.values()
+    size, inner = (3 * width, width) if heads else (linear[0].out_features,) * 2
+    fits = size * width <= MOST_WEIGHTS and _fit(weights, (size, width), (size,), (width, inner), (width,))
+    return Layer(weights, norm.norm, norm.eps, heads) if fits else None
+
+
+def _attention_of(branch: Any) -> set[tuple]:
+    return {(branch.causal, branch.head_shape[2], branch.rotary_base)} if type(branch) is Attention else set()
+
+
+def _run(x: Tensor, layers: list[Layer], layout: Layout, attention: set[tuple]) -> Tensor:
+    causal, size, base = next(iter(attention), (False, 0, None))
+    return run_layers(x, layers, layout.offsets, causal, rotary_turns(layout.longest, size, base))

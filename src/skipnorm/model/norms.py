@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from skipnorm.kernels.norms import rms_norm
+from skipnorm.kernels.layers import rms_norm
 
 
 class NoNorm(nn.Identity):

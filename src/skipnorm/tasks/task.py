@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import torch.nn.functional as F
 from scipy.special import bdtrc, ndtri
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -14,7 +15,6 @@ from skipnorm.config import DataSettings, Settings
 from skipnorm.data.batches import NO_TARGET, Batch, Examples
 from skipnorm.data.corpus import Corpus, Split, load_corpus, read_split
 from skipnorm.errors import UserError
-from skipnorm.kernels.loss import cross_entropy
 from skipnorm.model.building import build_embedding, build_encoder
 from skipnorm.model.encoder import Encoder
 from skipnorm.packing import Layout
@@ -86,7 +86,7 @@ class Task(ABC):
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Summed over the targets, so that each weighs the same however a step is shared out."""
-        return cross_entropy(outputs, targets, NO_TARGET)
+        return F.cross_entropy(outputs, targets, reduction="sum", ignore_index=NO_TARGET)
 
     def measure(self, outputs: Tensor, batch: Batch, tokenizer: Tokenizer) -> dict[str, Tensor]:
         """One batch's sums and counts."""

@@ -33,7 +33,7 @@ def build_optimizer(network: Network, settings: Settings, fused: bool) -> Optimi
 
 
 def clip_norm(weights: list[nn.Parameter], limit: float) -> None:
-    """torch's clip_grad_norm_, but a CPU is spared multiplying every gradient by 1. A GPU would have to wait to know."""
+    """torch's clip_grad_norm_, but a CPU is spared multiplying all gradients by 1. A GPU would wait to know that."""
     norm = nn.utils.get_total_norm([gradient for weight in weights if (gradient := weight.grad) is not None])
     if not (type(norm) is torch.Tensor and norm.is_cpu and norm.item() < limit):
         nn.utils.clip_grads_with_norm_(weights, limit, norm)
