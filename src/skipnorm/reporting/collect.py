@@ -1,13 +1,16 @@
 """Find runs, and group those that differ only in their seed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from math import nan
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from skipnorm.config import Role, flatten, role
 from skipnorm.errors import UserError, first_line
+from skipnorm.reporting.statistics import GRAIN, Estimate, estimate
 from skipnorm.runs import Monitor, Result, RunFolder, find_run_folders
 
 # Keys that a group's file sets. They are shown only where the group's choice does not explain them.
@@ -17,7 +20,7 @@ SET_BY_GROUP = {
     "data": ("data.source", "data.tokenizer", "data.version", "data version"),
     **{group: (f"{group}.",) for group in ("norm", "residual", "optimizer", "scheduler")},
 }
-PLAIN_CHOICES = {"model": "prenorm", "norm": "layer", "residual": "add"}
+RATE, EMBEDDING_RATE = "optim.lr", "optim.embedding_lr"
 
 
 @dataclass(frozen=True)
@@ -31,18 +34,37 @@ class Run:
     def seed(self) -> Any:
         return self.result.config.get("seed")
 
+    @property
+    def findings(self) -> list[str]:
+        return [finding["kind"].replace("_", " ") for finding in self.result.diagnosis]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Variant:
     values: dict[str, Any]  # of the keys that vary
     runs: list[Run]  # one for each seed
 
     @property
-    def label(self) -> str:
-        return " ".join(f"{key.rpartition('.')[2]}={show(value)}" for key, value in self.values.items()) or "all runs"
+    def averaged(self) -> list[Run]:
+        """The runs that tables and figures show: those that are ok, or else all."""
+        return [run for run in self.runs if run.result.status == "ok"] or self.runs
 
     def by_seed(self, metric: str) -> dict[Any, float]:
         return {run.seed: value for run in self.runs if (value := run.result.metrics.get(metric)) is not None}
+
+    def score(self, metric: Monitor) -> Estimate:
+        scores = self.by_seed(metric.name).values()
+        return estimate(scores, self.grain(metric)).within(min([0, *scores]), 1 if metric.percent else float("inf"))
+
+    def grain(self, metric: Monitor) -> float:
+        """The least spread that is believed. A share cannot move by less than one target."""
+        split, run = metric.name.partition("/")[0], self.averaged[0]
+        targets = run.result.metrics.get(f"{split}/targets") or run.keys.get(f"data.{split}_size")
+        return 1 / targets if metric.percent and run.result.metrics and targets else GRAIN
+
+    def cost(self, name: str) -> float:
+        """The median of a field of the results, such as `train_seconds`."""
+        return median([value for run in self.averaged if (value := getattr(run.result, name))] or [nan])
 
 
 @dataclass(frozen=True)
@@ -67,6 +89,7 @@ def collect(folders: Iterable[Path]) -> Study:
     runs.sort(key=lambda run: run.result.ended)
     _tell_data_apart(runs, notes)
     _tell_code_apart(runs, notes)
+    _tie_embedding_rates(runs)
     monitors = {run.result.monitor for run in runs if run.result.monitor}
     if len(monitors) > 1:
         notes.append("These runs are of different tasks, so they are ranked by their loss. Report on each task alone.")
@@ -112,15 +135,18 @@ def _tell_code_apart(runs: list[Run], notes: list[str]) -> None:
                 run.keys["code"] = (run.result.versions.get("code") or codes[0])[:4]
 
 
-def find_baseline(study: Study, wanted: list[str]) -> Variant:
-    """The first variant that has the `key=value` pairs asked for, and otherwise as many plain choices as any."""
-    matches = [v for v in study.variants if set(wanted) <= {f"{key}={show(value)}" for key, value in v.values.items()}]
-    if not matches:
-        example = " ".join(f"{key}={show(value)}" for key, value in study.variants[0].values.items())
-        raise UserError(f"No variant has {' '.join(wanted)}. Write it as in the table, such as: {example}")
-    return max(
-        matches, key=lambda v: (bool(v.by_seed(study.monitor.name)), len(v.values.items() & PLAIN_CHOICES.items()))
-    )
+def _tie_embedding_rates(runs: list[Run]) -> None:
+    """An embedding rate that follows optim.lr is no setting of its own. One that only happens to equal it is."""
+
+    def rest(run: Run) -> str:
+        return str(sorted(item for item in run.keys.items() if item[0] not in (RATE, EMBEDDING_RATE)))
+
+    fixed = {run.keys.get(EMBEDDING_RATE) for run in runs if run.keys.get(EMBEDDING_RATE) != run.keys.get(RATE)}
+    equal = [(run, rest(run)) for run in runs if run.keys.get(EMBEDDING_RATE) == run.keys.get(RATE)]
+    rates = Counter(others for others, _ in {(others, run.keys.get(RATE)) for run, others in equal})
+    for run, others in equal:
+        if rates[others] > 1 or run.keys.get(RATE) not in fixed:
+            run.keys[EMBEDDING_RATE] = "${optim.lr}"
 
 
 def show(value: Any) -> str:
@@ -144,10 +170,7 @@ def _varying_keys(runs: list[Run]) -> list[str]:
         return len({tuple(run.keys.get(key) for key in keys) for run in runs})
 
     def explained(key: str) -> bool:
-        follows_rate = key == "optim.embedding_lr" and all(
-            run.keys.get(key) == run.keys.get("optim.lr") for run in runs
-        )
-        return follows_rate or any(
+        return any(
             key != group and key.startswith(prefixes) and distinct(group, key) == distinct(group)
             for group, prefixes in SET_BY_GROUP.items()
         )

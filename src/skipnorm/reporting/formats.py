@@ -6,6 +6,8 @@ import math
 import re
 from typing import Any
 
+Table = list[dict[str, str]]  # for each row, from a column's title to the cell
+
 _LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -13,8 +15,9 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "±": r"$\pm$",
+    "×": r"$\times$",
     "–": "--",
+    "`": r"\textasciigrave{}",
     "\n": " ",
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[*"},  # after a row's end they would be its arguments
@@ -35,25 +38,19 @@ def to_csv(rows: list[dict[str, Any]]) -> str:
     return text.getvalue()
 
 
-def to_markdown(header: list[str], rows: list[list[str]], notes: list[str]) -> str:
+def to_markdown(table: Table, notes: list[str]) -> str:
     def escape(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", " ".join(text.split()))
 
-    lines = [f"| {' | '.join(map(escape, row))} |" for row in (header, ["---"] * len(header), *rows)]
+    rows = (table[0], ["---"] * len(table[0]), *(row.values() for row in table))
+    lines = [f"| {' | '.join(map(escape, row))} |" for row in rows]
     return "\n".join([*lines, *(f"\n{escape(note)}" for note in notes)]) + "\n"
 
 
-def to_latex(header: list[str], rows: list[list[str]]) -> str:
-    head, *body = (
-        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in (header, *rows)
-    )
-    lines = [
-        rf"\begin{{tabular}}{{{'l' * len(header)}}}",
-        r"\hline",
-        head,
-        r"\hline",
-        *body,
-        r"\hline",
-        r"\end{tabular}",
-    ]
-    return "\n".join(lines) + "\n"
+def to_latex(table: Table) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"(?<![^ (])-(?=\d)", "$-$", text.translate(str.maketrans(_LATEX)))  # a true minus sign
+
+    head, *body = (" & ".join(map(escape, row)) + r" \\" for row in (table[0], *(row.values() for row in table)))
+    start = ["% Needs \\usepackage{booktabs}", rf"\begin{{tabular}}{{{'l' * len(table[0])}}}", r"\toprule"]
+    return "\n".join([*start, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])

@@ -1,115 +1,118 @@
-"""One row for each variant: as numbers, and as cells for people to read."""
+"""The tables: one row for each verdict, and one for each variant at each rate."""
 
 import math
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from skipnorm.reporting.collect import Study, Variant, show
-from skipnorm.reporting.statistics import Estimate, estimate, paired_difference
+from skipnorm.reporting import sentences
+from skipnorm.reporting.collect import RATE, Variant, show
+from skipnorm.reporting.formats import Table
+from skipnorm.reporting.sentences import counted, number, ratio, statuses, title
+from skipnorm.reporting.statistics import estimate
+from skipnorm.reporting.verdicts import Comparison, Verdict, other_examples, paired
 from skipnorm.runs import Monitor
 
 # Every summary.csv has these columns, whatever the task. The task's other metrics follow them.
 METRICS = ("val/acc", "val/loss", "test/acc", "test/loss", "val/acc_batch_statistics")
 
 
-def columns(monitor: Monitor) -> list[str]:
-    val, test = (monitor.on(split).replace("/", " ") + " %" * monitor.percent for split in ("val", "test"))
-    return ["runs", val, "against baseline", test, "parameters", "tokens/s", "diagnosis"]
+def rows(comparison: Comparison) -> Iterator[tuple[Verdict, Variant, Variant]]:
+    """Each variant at each rate: with all its runs, and with those that its scores are the mean of."""
+    for verdict in comparison.verdicts:
+        for variant in verdict.tuning.variants:
+            yield verdict, variant, verdict.tuning.best if variant.values is verdict.tuning.best.values else variant
 
 
-@dataclass(frozen=True)
-class Row:
-    variant: Variant
-    baseline: Variant
-    monitor: Monitor
-    metrics: tuple[str, ...]
-
-    def score(self, metric: str) -> Estimate:
-        return estimate(self.variant.by_seed(metric).values())
-
-    def difference(self, metric: str) -> Estimate:
-        return paired_difference(self.variant.by_seed(metric), self.baseline.by_seed(metric))
-
-    def speed(self) -> float:
-        results = [run.result for run in self.variant.runs]
-        return _median([result.train_tokens / result.train_seconds for result in results if result.train_seconds])
-
-    def cells(self) -> list[str]:
-        numbers = self.numbers()
-        return [
-            *map(show, self.variant.values.values()),
-            numbers["status"],
-            self._show(self.score(self.monitor.name)),
-            self._comparison(),
-            self._show(self.score(self.monitor.on("test"))),
-            *("–" if math.isnan(numbers[name]) else f"{numbers[name]:,.0f}" for name in ("parameters", "tokens/s")),
-            numbers["diagnosis"],
-        ]
-
-    def numbers(self) -> dict[str, Any]:
-        results = [run.result for run in self.variant.runs]
-        compared = ("val/acc", "test/acc", self.monitor.name, self.monitor.on("test"))
-        estimates = {metric: self.score(metric) for metric in self.metrics}
-        estimates |= {f"{metric} difference": self.difference(metric) for metric in compared}
-        kinds = Counter(finding["kind"].replace("_", " ") for result in results for finding in result.diagnosis)
-        return {
-            **self.variant.values,
-            "baseline": self.variant is self.baseline,
-            "status": _counted(Counter(result.status for result in results)),
-            **{f"{name} {part}": value for name, each in estimates.items() for part, value in vars(each).items()},
-            "parameters": _median([result.parameters for result in results if result.parameters]),
-            "tokens/s": self.speed(),
-            **self._profile_corners(),
-            "diagnosis": _counted(kinds),
+def verdict_table(comparison: Comparison) -> Table:
+    metric, baseline = comparison.metric, comparison.baseline.tuning.best
+    return [
+        {
+            "variant": verdict.name,
+            "verdict": verdict.word + f" (needs {sentences.seeds_needed(verdict)})" * (verdict.word == "too few seeds"),
+            "difference": verdict.difference.show(metric, "+"),
+            **_score(verdict.tuning.best, metric),
+            "seeds": str(verdict.tuning.best.score(metric).count),
+            **_rate(verdict.tuning.best, " (edge)" * bool(verdict.tuning.edge)),
+            "time": ratio(verdict.tuning.best, baseline, "train_seconds"),
+            "parameters": ratio(verdict.tuning.best, baseline, "parameters"),
         }
-
-    def _profile_corners(self) -> dict[str, float]:
-        """Medians over seeds, for the first and last block at the first and last step."""
-        tables = [list(run.profiles.values()) for run in self.variant.runs if run.profiles]
-        return {
-            f"{measure} {block} block at {step}": _median([table[when][where][measure] for table in tables])
-            for measure in ("grad_norm", "activation_rms")
-            for step, when in (("start", 0), ("end", -1))
-            for block, where in (("first", 0), ("last", -1))
-        }
-
-    def _comparison(self) -> str:
-        if self.variant is self.baseline:
-            return "baseline"
-        difference = self.difference(self.monitor.name)
-        if difference.count == 0:
-            return "–"
-        remark = " (one seed)" if difference.count == 1 else " (within noise)" if difference.within_noise else ""
-        return self._show(difference, sign="+") + remark
-
-    def _show(self, value: Estimate, sign: str = "") -> str:
-        if value.count == 0:
-            return "–"
-        scale, digits = (100, 1) if self.monitor.percent else (1, 3)
-        margin = f" ± {scale * value.margin:.{digits}f}" if value.count > 1 else ""
-        return f"{scale * value.mean:{sign}.{digits}f}{margin}"
+        for verdict in comparison.verdicts
+    ]
 
 
-def ranked_rows(study: Study, baseline: Variant) -> list[Row]:
-    """By the monitored metric. A variant with a diverged or failed run comes last: its mean is of the survivors."""
+def rate_table(comparison: Comparison) -> Table:
+    """Validation is on the seeds that all of a variant's rates have, as when the best was chosen."""
+    table, monitor = [], comparison.study.monitor
+    for verdict, variant, scored in rows(comparison):
+        trials, is_best = verdict.tuning.trials, scored is verdict.tuning.best
+        table.append(
+            {
+                "variant": verdict.name,
+                **_rate(variant, " (best)" * bool(is_best and verdict.tuning.rate and len(trials) > 1)),
+                "runs": statuses(variant),
+                **_score(trials.get(variant.values.get(RATE, 0), variant), monitor),
+                **_score(scored, comparison.metric),
+                "parameters": number(scored.cost("parameters"), ",.0f"),
+                "tokens/s": number(_speed(scored), ",.0f"),
+                "diagnosis": _findings(variant),
+            }
+        )
+    return table
 
-    def rank(row: Row) -> tuple[bool, bool, float]:
-        score = row.score(study.monitor.name)
-        broke = any(run.result.status in ("diverged", "failed") for run in row.variant.runs)
-        return not score.count, broke, -study.monitor.sign * score.mean if score.count else 0
 
+def numbers(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    """The rows of summary.csv."""
+    study, metric, baseline = comparison.study, comparison.metric, comparison.baseline.tuning.best
     results = (run.result for variant in study.variants for run in variant.runs)
     measured = (name for result in results for name, value in result.metrics.items() if isinstance(value, float))
-    metrics = tuple(dict.fromkeys([*METRICS, *measured]))
-    return sorted((Row(variant, baseline, study.monitor, metrics) for variant in study.variants), key=rank)
+    metrics = dict.fromkeys([*METRICS, *measured])
+    for verdict, variant, scored in rows(comparison):
+        samples = {name: list(scored.by_seed(name).values()) for name in metrics}
+        for name in ("val/acc", "test/acc", study.monitor.name, study.monitor.on("test")):
+            unfair = other_examples(scored, baseline, replace(metric, name=name))
+            samples[f"{name} difference"] = [] if unfair else paired(scored, baseline, name)
+        row = {**variant.values, "baseline": scored is baseline, "status": statuses(variant)}
+        for name, sample in samples.items():
+            each = estimate(sample)
+            row |= {f"{name} mean": each.mean, f"{name} margin": each.high - each.mean, f"{name} count": each.count}
+        row |= {"parameters": scored.cost("parameters"), "tokens/s": _speed(scored), **_profile_corners(scored)}
+        is_best, score = scored is verdict.tuning.best, scored.score(metric)
+        row |= {"diagnosis": _findings(variant), "variant": verdict.name, "seconds": scored.cost("train_seconds")}
+        row |= {"metric": metric.name, "score": score.mean, "score low": score.low, "score high": score.high}
+        judged = {"edge": verdict.tuning.edge, "verdict": verdict.word, "seeds needed": verdict.seeds_needed}
+        judged |= {f"difference {part}": value for part, value in vars(verdict.difference).items()}
+        yield row | {"best rate": is_best} | (judged if is_best else dict.fromkeys(judged))
 
 
-def _counted(counts: Counter) -> str:
-    return ", ".join(f"{count} {name}" for name, count in counts.most_common())
+def _score(variant: Variant, metric: Monitor) -> dict[str, str]:
+    return {title(metric) + " %" * metric.percent: variant.score(metric).show(metric)}
+
+
+def _rate(variant: Variant, remark: str) -> dict[str, str]:
+    return {"rate": show(variant.values[RATE]) + remark} if RATE in variant.values else {}
+
+
+def _speed(variant: Variant) -> float:
+    results = [run.result for run in variant.averaged]
+    return _median([result.train_tokens / result.train_seconds for result in results if result.train_seconds])
+
+
+def _findings(variant: Variant) -> str:
+    return counted(finding for run in variant.runs for finding in run.findings)
+
+
+def _profile_corners(variant: Variant) -> dict[str, float]:
+    """Medians over seeds, for the first and last block at the first and last step."""
+    tables = [list(run.profiles.values()) for run in variant.averaged if run.profiles]
+    return {
+        f"{measure} {block} block at {step}": _median([table[when][where][measure] for table in tables])
+        for measure in ("grad_norm", "activation_rms")
+        for step, when in (("start", 0), ("end", -1))
+        for block, where in (("first", 0), ("last", -1))
+    }
 
 
 def _median(values: list[float]) -> float:
-    known = [value for value in values if not math.isnan(value)]
-    return median(known) if known else math.nan
+    return median([value for value in values if not math.isnan(value)] or [math.nan])

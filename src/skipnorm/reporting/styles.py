@@ -1,0 +1,51 @@
+"""What the figures share: each variant's colour, a short label, and the metric's units."""
+
+import re
+from typing import Any
+
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+
+from skipnorm.diagnostics.figures import COLOURS, DASHES, line_style
+from skipnorm.reporting.verdicts import Comparison, Verdict
+from skipnorm.runs import Monitor
+
+MOST_NAMED = 2 * len(COLOURS)
+Styles = dict[Verdict, dict[str, Any]]
+
+
+def styles(comparison: Comparison) -> Styles:
+    """In a grid, a colour for each value of one key and dashes for the rest. In a crowd, most variants are grey."""
+    ranked, baseline = comparison.verdicts, comparison.baseline
+    scored = [verdict for verdict in ranked if verdict.tuning.best.by_seed(comparison.study.monitor.name)]
+    named = ranked if len(ranked) <= MOST_NAMED else [*scored[:3], *scored[-3:]]
+    named = list(dict.fromkeys([baseline, *sorted(named, key=lambda verdict: verdict.name)]))
+    looks = {verdict: line_style(index) for index, verdict in enumerate(named)}
+    for key in sorted(baseline.tuning.values, key=lambda key: len({v.tuning.values[key] for v in named})):
+        parts = {v: (v.tuning.values[key], str({**v.tuning.values, key: None})) for v in named}
+        values, rests = (list(dict.fromkeys(part)) for part in zip(*parts.values(), strict=True))
+        if len(values) <= len(COLOURS) and len(rests) <= len(DASHES) and len(values) * len(rests) == len(ranked):
+            looks = {
+                verdict: {"color": COLOURS[values.index(value)], "linestyle": DASHES[rests.index(rest)]}
+                for verdict, (value, rest) in parts.items()
+            }
+    crowd = {verdict: {"color": "0.7", "linewidth": 0.6, "zorder": 1.5} for verdict in ranked if verdict not in looks}
+    return {verdict: look | {"label": label(verdict.name)} for verdict, look in looks.items()} | crowd
+
+
+def label(name: str) -> str:
+    short = re.sub(r"\b\w+\.(?=[a-z]\w*=)", "", name)  # model.depth=2 is depth=2
+    return short if len(short) <= 48 else f"{short[:47]}…"
+
+
+def add_legend(figure: Figure, title: str | None = None) -> None:
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    columns = max(1, int(figure.get_figwidth() / (0.8 + 0.075 * max(map(len, labels), default=0))))
+    figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(labels) // columns))
+    figure.legend(
+        handles, labels, loc="outside lower center", ncols=columns, frameon=False, title=title, handlelength=3
+    )
+
+
+def in_units(axis: Axis, metric: Monitor, unit: str = "%") -> None:
+    axis.set_major_formatter(lambda value, _: f"{100 * value:g}{unit}" if metric.percent else f"{value:g}")
