@@ -1,17 +1,16 @@
 import csv
-import math
 import shutil
+import subprocess
 import sys
+from unittest.mock import patch
 
-import numpy as np
 import pytest
-from scipy import stats
 
 from skipnorm.errors import UserError
 from skipnorm.reporting.collect import collect
-from skipnorm.reporting.curve_figures import by_step
 from skipnorm.reporting.report import write_report
-from skipnorm.reporting.statistics import estimate, paired_difference, rate_sensitivity
+from skipnorm.reporting.styles import styles
+from skipnorm.reporting.verdicts import compare
 from skipnorm.runs import Result, RunFolder
 from skipnorm.tasks.task import ACCURACY
 from tests.helpers import configure, run
@@ -20,7 +19,7 @@ CONFIG = configure().plain()
 HOSTILE = "=1+<script>alert(1)</script>|$x^{$_\\"
 
 
-def write_run(root, seed, accuracy, residual="add", lr=0.001, status="ok", data="same", activation="relu"):
+def write_run(root, seed, accuracy, residual="add", lr=0.001, status="ok", data="same", activation="relu", keys=None):
     config = {
         **CONFIG,
         "seed": seed,
@@ -29,15 +28,26 @@ def write_run(root, seed, accuracy, residual="add", lr=0.001, status="ok", data=
         "optim": {**CONFIG["optim"], "lr": lr},
         "model": {**CONFIG["model"], "activation": activation},
     }
+    for key, value in (keys or {}).items():
+        section, name = key.split(".")
+        config[section] = {**config[section], name: value}
     metrics = {"val/acc": accuracy, "val/loss": 1 - accuracy, "test/acc": 1 - accuracy} if status == "ok" else {}
     history = [{"step": 0, "train/loss": 0.7}, {"step": 5, "train/loss": 0.4}, {"step": 5, **metrics}]
     folder = RunFolder(root / f"run{len(list(root.glob('run*')))}")
-    folder.write_result(
-        Result(status, config, {"data": data}, metrics=metrics, history=history, parameters=9, monitor=ACCURACY)
-    )
+    result = Result(status, config, {"data": data}, metrics=metrics, history=history, parameters=9, monitor=ACCURACY)
+    result.train_seconds = 1.0
+    result.diagnosis = [{"kind": "diverged", "evidence": "It blew up.", "advice": "Try less."}] * (status == "diverged")
+    folder.write_result(result)
     row = {"grad_norm": 0.1, "activation_rms": 1.0, "underflow": False}
     folder.write_profiles([{"step": step, "block": block, **row} for step in (0, 4) for block in (0, 1)])
     return folder
+
+
+@pytest.fixture(autouse=True)
+def no_figures():
+    """They take most of the time. The report that is made by the command has them."""
+    with patch("skipnorm.reporting.report._draw", return_value=[]):
+        yield
 
 
 def test_of_two_runs_with_one_seed_the_newer_counts(tmp_path):
@@ -67,30 +77,6 @@ def test_a_format_1_run_and_a_later_one_on_the_same_files_are_one_variant(tmp_pa
     assert [len(variant.runs) for variant in collect([tmp_path]).variants] == [2]
 
 
-def test_intervals_and_paired_differences_match_scipy():
-    values, baseline = np.random.default_rng(0).normal(size=(2, 5))
-    found = estimate(values.tolist())
-    assert (found.mean - found.margin, found.mean + found.margin) == pytest.approx(
-        stats.ttest_1samp(values, 0).confidence_interval()
-    )
-    for shift in (0, 5):
-        difference = paired_difference(
-            dict(enumerate(values + shift)), {9: 100.0, **dict(reversed(list(enumerate(baseline))))}
-        )
-        test = stats.ttest_rel(values + shift, baseline)
-        assert (difference.mean + difference.margin, difference.count) == pytest.approx(
-            (test.confidence_interval().high, 5)
-        )
-        assert difference.within_noise == (test.pvalue > 0.05) == (shift == 0)
-    assert math.isnan(estimate([1.0]).margin)
-
-
-def test_rate_sensitivity_by_hand():
-    assert rate_sensitivity([0.3, 0.5, 2.0, math.nan], initial_loss=0.7) == pytest.approx(
-        (0.3 + 0.5 + 0.7 + 0.7) / 4 - 0.3
-    )
-
-
 def test_variants_are_grouped_ranked_by_validation_and_compared_by_seed(tmp_path):
     for seed, luck in enumerate([0.0, 0.1, 0.2]):
         write_run(tmp_path, seed, 0.6 + luck)
@@ -100,13 +86,20 @@ def test_variants_are_grouped_ranked_by_validation_and_compared_by_seed(tmp_path
     write_run(tmp_path, 0, 0.1, status="interrupted")
     write_run(tmp_path, 0, 0.5, "broken").result.write_text("{")
     report = write_report([tmp_path], [])
-    assert report.header[:2] == ["residual", "runs"]
-    assert [row[:4] for row in report.cells] == [
-        ["rezero", "3 ok", "72.1 ± 25.1", "+2.1 ± 0.2"],
-        ["add", "3 ok", "70.0 ± 24.8", "baseline"],
-        ["gated", "3 ok", "69.5 ± 26.1", "-0.5 ± 1.2 (within noise)"],
-        ["none", "2 diverged, 1 ok", "99.0", "+39.0 (one seed)"],
+    assert [list(row.values())[:3] for row in report.table] == [
+        ["residual=rezero", "3 ok", "72.1 (47.0 to 97.2)"],
+        ["residual=add", "3 ok", "70.0 (45.1 to 94.9)"],
+        ["residual=gated", "3 ok", "69.5 (43.4 to 95.6)"],
+        ["residual=none", "2 diverged, 1 ok", "99.0"],
     ]
+    assert report.verdicts[0] == (  # here, what wins on validation loses on test
+        "residual=rezero is worse than residual=add: test accuracy differs by -2.1 (-2.5 to -1.7) points over 3 seeds, "
+        "for 1.00× the time and 1.00× the parameters."
+    )
+    assert "rezero is better" in write_report([tmp_path], [], metric="val/loss").verdicts[0]
+    assert "gated is equal to residual=add within 5 points" in write_report([tmp_path], [], margin=5).verdicts[1]
+    with pytest.raises(UserError, match=r"No run has the metric f2\. Choose from: test/acc, val/acc"):
+        write_report([tmp_path], [], metric="f2")
     assert "run13" in report.notes[0] and "run12" in report.notes[1]
     with pytest.raises(UserError, match="No variant has residual=dense"):
         write_report([tmp_path], ["residual=dense"])
@@ -115,18 +108,70 @@ def test_variants_are_grouped_ranked_by_validation_and_compared_by_seed(tmp_path
 def test_runs_on_different_data_are_never_averaged(tmp_path):
     write_run(tmp_path, 0, 0.6), write_run(tmp_path, 1, 0.9, data="other")
     report = write_report([tmp_path], [])
-    assert len(report.cells) == 2 and "different sets of data" in report.notes[0]
+    assert len(report.table) == 2 and "different sets of data" in report.notes[0]
 
 
-@pytest.mark.parametrize("rates", [1, 4, 9, 30])
-def test_every_variant_is_drawn_once_and_can_be_told_from_its_neighbours(tmp_path, rates):
-    for lr in range(1, rates + 1):
-        write_run(tmp_path, 0, 0.7, "add", lr), write_run(tmp_path, 0, 0.6, "none", lr)
-    study = collect([tmp_path])
-    panels = by_step(study).axes[::2]
-    assert [line.get_label() for axes in panels for line in axes.lines] == [v.label for v in study.variants]
-    for axes in panels:
-        assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == len(axes.lines)
+@pytest.mark.parametrize(
+    ("key", "tokens", "fair"),
+    [
+        ("data.test_size", 0, 0),
+        ("trainer.limit_test_batches", 0, 0),
+        ("data.max_length", 0, 1),
+        ("data.max_length", 1, 0),
+    ],
+)
+def test_only_runs_that_were_scored_on_the_same_examples_are_compared(tmp_path, key, tokens, fair):
+    for folder in (write_run(tmp_path, 0, 0.6), write_run(tmp_path, 0, 0.7, keys={key: 7})):
+        result = folder.read_result()
+        result.data, result.metrics["test/targets"] = {"rows": {"test": 10}}, 500 if tokens else 10
+        folder.write_result(result)
+    (verdict,) = write_report([tmp_path], []).verdicts
+    assert (f"different examples: {key} differs" not in verdict) == fair
+
+
+@pytest.mark.parametrize("follows", [True, False])
+def test_a_grid_shows_each_variant_at_its_best_rate_and_keeps_every_row(tmp_path, follows):
+    for residual, scores in {"add": (0.6, 0.7, 0.6), "none": (0.5, 0.6, 0.65)}.items():
+        for lr, score in zip((0.001, 0.01, 0.1), scores, strict=True):
+            write_run(tmp_path, 0, score, residual, lr, keys={"optim.embedding_lr": lr if follows else 0.01})
+    report = write_report([tmp_path], [])
+    assert [row["rate"] for row in report.table] == ["0.001", "0.01 (best)", "0.1", "0.001", "0.01", "0.1 (best)"]
+    assert "edge, the highest tried, so try beyond it: residual=none at 0.1." in report.notes[0]
+    assert "| 1 (needs 3) | 0.1 (edge) |" in (tmp_path / "report/verdicts.md").read_text()
+    assert len(report.verdicts) == 1 and len(write_report([tmp_path], ["optim.lr=0.001"]).verdicts) == 5
+
+
+def test_a_leaderboard_names_each_variant_by_its_change(tmp_path):
+    changes = {
+        "baseline": {},
+        "model.depth=1": {"model.depth": 1},
+        "model.final_norm=false": {"model.final_norm": False},
+        "model=postnorm": {"choices.model": "postnorm", "model.final_norm": False},
+        "residual=attention": {"choices.residual": "attention"},
+        "residual=attention residual.groups=8": {"choices.residual": "attention", "residual.groups": 8},
+        "optim.embedding_lr=0.002": {"optim.embedding_lr": 0.002},
+    }
+    for index, keys in enumerate(changes.values()):
+        for lr in (0.001, 0.002):
+            write_run(
+                tmp_path, 0, 0.9 - index / 10 + lr, lr=lr, keys={"optim.embedding_lr": lr, "model.depth": 3} | keys
+            )
+    assert [verdict.name for verdict in compare(collect([tmp_path]), []).verdicts] == list(changes)
+
+
+def test_of_two_values_the_default_is_the_baseline(tmp_path):
+    write_run(tmp_path, 0, 0.7, activation="gelu"), write_run(tmp_path, 0, 0.6)
+    assert compare(collect([tmp_path]), []).baseline.name == "model.activation=relu"
+
+
+@pytest.mark.parametrize(("depths", "named", "colours"), [(3, 6, 3), (9, 18, 7), (20, 7, 7)])
+def test_named_variants_can_be_told_apart_and_a_value_keeps_its_colour(tmp_path, depths, named, colours):
+    for depth in range(1, depths + 1):
+        for residual in ("add", "none"):
+            write_run(tmp_path, 0, depth / 30, residual, keys={"model.depth": depth})
+    looks = [look for look in styles(compare(collect([tmp_path]), [])).values() if "label" in look]
+    assert len({(look["color"], look["linestyle"]) for look in looks}) == len(looks) == named
+    assert len({look["color"] for look in looks}) == colours
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +183,7 @@ def hostile_report(tmp_path_factory):
             write_run(root, 0, 0.6, lr=lr, activation=HOSTILE, status="diverged" if lr > 0.001 else "ok"),
         )
     done = run("report", ".", cwd=root, python=(sys.executable, "-X", "importtime"))
-    assert HOSTILE in done.stdout and "torch" not in done.stderr
+    assert HOSTILE in done.stdout.splitlines()[-1] and "torch" not in done.stderr
     return root / "report"
 
 
@@ -147,7 +192,17 @@ def test_values_stay_text_in_every_table(hostile_report):
     assert {row["model.activation"] for row in rows} == {"relu", f"'{HOSTILE}"}
     assert r"\<script\>alert(1)\</script\>\|\$x" in (hostile_report / "summary.md").read_text()
     assert r"\textbar{}\$x\textasciicircum{}\{\$\_\textbackslash{} &" in (hostile_report / "summary.tex").read_text()
-    assert {file.stem for file in hostile_report.glob("*.svg")} == {"ranking", "curves", "depth", "heatmap", "rates"}
+    for kind in ("png", "svg", "pdf"):
+        drawn = {file.stem for file in hostile_report.glob(f"*.{kind}")}
+        assert drawn == {"ranking", "cost", "curves", "depth", "heatmap", "rates"}
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs LaTeX")
+def test_the_latex_tables_compile(tmp_path, hostile_report):
+    tables = "\n".join((hostile_report / name).read_text() for name in ("summary.tex", "verdicts.tex"))
+    start = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    (tmp_path / "paper.tex").write_text(f"{start}\n{tables}\\end{{document}}")
+    subprocess.run(["pdflatex", "-interaction=nonstopmode", "paper"], cwd=tmp_path, check=True, capture_output=True)
 
 
 @pytest.mark.skipif(not (shutil.which("chromium") or shutil.which("google-chrome")), reason="needs Chromium")
@@ -158,10 +213,15 @@ def test_the_page_alone_shows_everything_in_a_browser(tmp_path, hostile_report):
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(
             executable_path=shutil.which("chromium") or shutil.which("google-chrome")
-        ).new_page()
+        ).new_page(viewport={"width": 390, "height": 800})
         page.on("request", lambda request: events.append(request.url))
         page.on("dialog", lambda dialog: (events.append("a script ran"), dialog.dismiss()))
         page.goto(address)
-        assert HOSTILE in page.locator("#summary td").all_inner_texts()
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 5
+        assert HOSTILE in page.locator(".verdict").inner_text()
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+        page.locator("#verdicts a", has_text="script").click()
+        page.locator(":target summary", has_text="diverged").click()
+        assert "It blew up. Try less." in page.locator(":target details[open]").inner_text()
+        assert page.locator(":target details[open] svg").first.is_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert [event for event in events if not event.startswith("data:")] == [address]

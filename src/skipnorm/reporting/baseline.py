@@ -1,5 +1,6 @@
 """Which variant the others are measured against, and what each is then called."""
 
+from functools import cache
 from typing import Any
 
 import yaml
@@ -32,6 +33,7 @@ def find_baseline(study: Study, tunings: list[Tuning], wanted: list[str]) -> Tun
     return max(matches, key=merit)
 
 
+@cache
 def _defaults(task: str | None) -> dict[str, Any]:
     defaults: dict[str, Any] = {"model.final_norm": True}
     for file in filter(

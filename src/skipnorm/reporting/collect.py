@@ -58,9 +58,12 @@ class Variant:
 
     def grain(self, metric: Monitor) -> float:
         """The least spread that is believed. A share cannot move by less than one target."""
-        split, run = metric.name.partition("/")[0], self.averaged[0]
-        targets = run.result.metrics.get(f"{split}/targets") or run.keys.get(f"data.{split}_size")
-        return 1 / targets if metric.percent and run.result.metrics and targets else GRAIN
+        return 1 / targets if metric.percent and (targets := self.targets(metric)) else GRAIN
+
+    def targets(self, metric: Monitor) -> int | None:
+        """How many things the score is the mean over."""
+        split, metrics = metric.name.partition("/")[0], self.averaged[0].result.metrics
+        return metrics.get(f"{split}/targets") or metrics.get(f"{split}/examples")
 
     def cost(self, name: str) -> float:
         """The median of a field of the results, such as `train_seconds`."""
@@ -101,10 +104,11 @@ def collect(folders: Iterable[Path]) -> Study:
             notes.append(
                 f"{run.folder} ({run.result.status}) is not counted. {kept.folder} repeats its settings and seed."
             )
+    by_seed = {values: [group[seed] for seed in sorted(group, key=sort_key)] for values, group in groups.items()}
     ordered = sorted(groups, key=lambda values: [sort_key(value) for value in values])
     return Study(
         keys,
-        [Variant(dict(zip(keys, values, strict=True)), list(groups[values].values())) for values in ordered],
+        [Variant(dict(zip(keys, values, strict=True)), by_seed[values]) for values in ordered],
         notes,
         monitors.pop() if len(monitors) == 1 else Monitor(),
     )

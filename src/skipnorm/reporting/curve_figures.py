@@ -7,6 +7,7 @@ from statistics import fmean, median
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from skipnorm.diagnostics.figures import plotted_values, powers_of_ten
@@ -74,11 +75,13 @@ def _panels(styles: Styles, shown: dict[str, Curve], xlabel: str, average: Calla
             points = defaultdict(list)
             for x, y in (point for run in verdict.tuning.best.averaged for point in curve(run)):
                 points[x].append(y)
-            xs, named = sorted(points), "label" in style
-            axes.plot(xs, [average(points[x]) for x in xs], marker="." * (named and len(xs) <= 12), **style)
-            if named:
-                low, high = ([end(points[x]) for x in xs] for end in (min, max))
+            xs = sorted(points)
+            low, middle, high = ([combine(points[x]) for x in xs] for combine in (min, average, max))
+            if "label" in style:
+                axes.plot(xs, middle, marker="." * (len(xs) <= 12), **style)
                 axes.fill_between(xs, low, high, color=style["color"], alpha=0.15, linewidth=0)
+            else:  # the crowd does not stretch the scale
+                axes.add_artist(Line2D(xs, middle, **style))
         axes.set(title=title, xlabel=xlabel)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)

@@ -52,5 +52,6 @@ def to_latex(table: Table) -> str:
         return re.sub(r"(?<![^ (])-(?=\d)", "$-$", text.translate(str.maketrans(_LATEX)))  # a true minus sign
 
     head, *body = (" & ".join(map(escape, row)) + r" \\" for row in (table[0], *(row.values() for row in table)))
-    start = ["% Needs \\usepackage{booktabs}", rf"\begin{{tabular}}{{{'l' * len(table[0])}}}", r"\toprule"]
-    return "\n".join([*start, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+    start = [r"% Needs \usepackage{booktabs}", r"{\footnotesize\setlength{\tabcolsep}{3pt}%"]
+    start += [rf"\begin{{tabular}}{{{'l' * len(table[0])}}}", r"\toprule"]
+    return "\n".join([*start, head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}}", ""])

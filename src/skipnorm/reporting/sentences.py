@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from skipnorm.reporting.baseline import spell
 from skipnorm.reporting.collect import RATE, Variant, show
-from skipnorm.reporting.tuning import tune
 from skipnorm.reporting.verdicts import MOST_SEEDS, Comparison, Verdict, collapsed, other_examples
 from skipnorm.runs import Monitor
 
@@ -15,7 +14,7 @@ def headline(comparison: Comparison) -> str:
     first, metric = comparison.verdicts[0], comparison.metric
     best, others = first.tuning.best, [v.word for v in comparison.verdicts if v is not comparison.baseline]
     if not (score := best.score(metric)).count:
-        return f"No run has a score: {statuses(*comparison.study.variants)}."
+        return f"There is no {title(metric)} to report: {statuses(*comparison.study.variants)}."
     result = f"{title(metric)} is {score.show(metric)} over {_seeds(score.count)}"
     if not others:
         return f"There is one variant, so nothing is compared. Its {result}."
@@ -29,13 +28,15 @@ def sentence(comparison: Comparison, verdict: Verdict) -> str:
     variant, baseline, metric = verdict.tuning.best, comparison.baseline.tuning.best, comparison.metric
     against, difference, tuning = _baseline(comparison), verdict.difference, verdict.tuning
     diverged = sum(run.result.status == "diverged" for run in variant.runs)
-    everywhere = " at every rate" * (tuning.rate is None and len(tuning.trials) > 1)
+    everywhere = tuning.rate is None and len(tuning.trials) > 1
     text = {
         "better": f"is better than {against}",
         "worse": f"is worse than {against}",
         "equal": f"is equal to {against} within {margin(comparison)}",
         "too few seeds": f"has too few seeds to tell it from {against} ({seeds_needed(verdict)} would do)",
-        "diverged": f"diverged on {diverged} of {_seeds(len(variant.runs))}{everywhere}",
+        "diverged": "diverged at every rate"
+        if everywhere
+        else f"diverged on {diverged} of {_seeds(len(variant.runs))}",
         "no score": f"has no {title(metric)} ({statuses(variant)})",
         "not comparable": f"cannot be compared with {against}, since they were scored on different examples: "
         f"{other_examples(variant, baseline, metric)} differs",
@@ -53,12 +54,9 @@ def sentence(comparison: Comparison, verdict: Verdict) -> str:
 
 def cautions(comparison: Comparison) -> Iterator[str]:
     """What a reader must know before trusting the verdicts."""
-    study, baseline = comparison.study, comparison.baseline.tuning.best
-    names = {verdict.tuning.best.runs[0].folder: verdict.name for verdict in comparison.verdicts}
-    tunings = tune(study, [key for key in study.keys if key != RATE])
+    baseline, tunings = comparison.baseline.tuning.best, comparison.over_rates
     for edge in ("lowest", "highest"):
-        found = [f"{names[t.best.runs[0].folder]} at {show(t.rate)}" for t in tunings if t.edge == edge]
-        if found:
+        if found := [f"{name} at {show(each.rate)}".strip() for name, each in tunings.items() if each.edge == edge]:
             yield f"The best rate is on the grid's edge, the {edge} tried, so try beyond it: {'; '.join(found)}."
     if len(baseline.by_seed(comparison.metric.name)) < len(baseline.runs) and len(comparison.verdicts) > 1:
         yield f"Not every run of the baseline has a score ({statuses(baseline)}). Only those that do are compared."
@@ -75,6 +73,7 @@ def setting(comparison: Comparison) -> dict[str, str]:
         return spell({key: run.keys[key] for key in keys if key in run.keys})
 
     rows = ", ".join(f"{count:,} {split}" for split, count in run.result.data.get("rows", {}).items())
+    minutes = sum(result.train_seconds for result in results) / 60
     devices = ", ".join(sorted({str(result.hardware["device"]) for result in results if "device" in result.hardware}))
     return {
         "Task": pick("task", "data", "data.tokenizer", "data.max_length") + f"; rows: {rows}" * bool(rows),
@@ -82,8 +81,8 @@ def setting(comparison: Comparison) -> dict[str, str]:
         f"{run.result.parameters:,} trained parameters",
         "Training": f"{pick('optimizer', 'scheduler', RATE, 'data.batch_size')}; {run.result.steps:,} steps and "
         f"{run.result.train_tokens:,} tokens in {number(baseline.cost('train_seconds'), '.1f')} s",
-        "All runs": f"{statuses(*comparison.study.variants)}; "
-        f"{sum(result.train_seconds for result in results) / 60:,.1f} minutes of training{f' on {devices}' * bool(devices)}",
+        "All runs": f"{statuses(*comparison.study.variants)}; {minutes:,.1f} minutes"
+        + f" on {devices}" * bool(devices),
     }
 
 

@@ -27,11 +27,11 @@ class Estimate:
     def within(self, least: float, most: float) -> "Estimate":
         return replace(self, low=max(self.low, least), high=min(self.high, most))
 
-    def show(self, metric: Monitor, sign: str = "") -> str:
+    def show(self, metric: Monitor, sign: str = "", interval: bool = True) -> str:
         """The interval is rounded outwards, so it never looks narrower than it is."""
         digits = 1 if metric.percent else 3  # both show thousandths
-        mean = f"{self.mean * 1000 / 10**digits:{sign}.{digits}f}" if self.count else "–"
-        if math.isnan(self.low):
+        mean = f"{self.mean * 1000 / 10**digits:{sign}z.{digits}f}" if self.count else "–"
+        if math.isnan(self.low) or not interval:
             return mean
         low, high = math.floor(1000 * self.low) / 10**digits, math.ceil(1000 * self.high) / 10**digits
         return f"{mean} ({low:{sign}.{digits}f} to {high:{sign}.{digits}f})"
@@ -61,7 +61,7 @@ def joint_reaches(samples: list[list[float]], grain: float) -> list[Reach]:
         if own > limit:
             return _student(own, RISK / 2 / (len(known) - len(steady)), seeds)
         shared = _student(pooled, RISK / 2 / len(steady), seeds, pool=min(len(steady), MOST_POOLED))
-        return max(shared, _student(own, RISK, seeds))
+        return max(shared, _student(own, RISK / 2, seeds))  # a pool never makes a variant look steadier than it is
 
     return [partial(reach, deviation) for deviation in deviations]
 

@@ -10,15 +10,14 @@ from skipnorm.diagnostics.figures import COLOURS, DASHES, line_style
 from skipnorm.reporting.verdicts import Comparison, Verdict
 from skipnorm.runs import Monitor
 
-MOST_NAMED = 2 * len(COLOURS)
+MOST_NAMED = 18
 Styles = dict[Verdict, dict[str, Any]]
 
 
 def styles(comparison: Comparison) -> Styles:
-    """In a grid, a colour for each value of one key and dashes for the rest. In a crowd, most variants are grey."""
+    """In a grid, one key has the colours and the rest the dashes. In a crowd, all but the best are grey."""
     ranked, baseline = comparison.verdicts, comparison.baseline
-    scored = [verdict for verdict in ranked if verdict.tuning.best.by_seed(comparison.study.monitor.name)]
-    named = ranked if len(ranked) <= MOST_NAMED else [*scored[:3], *scored[-3:]]
+    named = ranked if len(ranked) <= MOST_NAMED else ranked[: len(COLOURS) - 1]
     named = list(dict.fromkeys([baseline, *sorted(named, key=lambda verdict: verdict.name)]))
     looks = {verdict: line_style(index) for index, verdict in enumerate(named)}
     for key in sorted(baseline.tuning.values, key=lambda key: len({v.tuning.values[key] for v in named})):
@@ -39,7 +38,7 @@ def label(name: str) -> str:
 
 
 def add_legend(figure: Figure, title: str | None = None) -> None:
-    handles, labels = figure.axes[0].get_legend_handles_labels()
+    handles, labels = figure.axes[-1].get_legend_handles_labels()
     columns = max(1, int(figure.get_figwidth() / (0.8 + 0.075 * max(map(len, labels), default=0))))
     figure.set_figheight(figure.get_figheight() + 0.22 * -(-len(labels) // columns))
     figure.legend(

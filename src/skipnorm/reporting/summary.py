@@ -6,12 +6,11 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from skipnorm.reporting import sentences
 from skipnorm.reporting.collect import RATE, Variant, show
 from skipnorm.reporting.formats import Table
 from skipnorm.reporting.sentences import counted, number, ratio, statuses, title
 from skipnorm.reporting.statistics import estimate
-from skipnorm.reporting.verdicts import Comparison, Verdict, other_examples, paired
+from skipnorm.reporting.verdicts import MOST_SEEDS, Comparison, Verdict, other_examples, paired
 from skipnorm.runs import Monitor
 
 # Every summary.csv has these columns, whatever the task. The task's other metrics follow them.
@@ -30,10 +29,10 @@ def verdict_table(comparison: Comparison) -> Table:
     return [
         {
             "variant": verdict.name,
-            "verdict": verdict.word + f" (needs {sentences.seeds_needed(verdict)})" * (verdict.word == "too few seeds"),
+            "verdict": verdict.word,
             "difference": verdict.difference.show(metric, "+"),
-            **_score(verdict.tuning.best, metric),
-            "seeds": str(verdict.tuning.best.score(metric).count),
+            **_score(verdict.tuning.best, metric, interval=False),
+            "seeds": str(verdict.tuning.best.score(metric).count) + _needs(verdict),
             **_rate(verdict.tuning.best, " (edge)" * bool(verdict.tuning.edge)),
             "time": ratio(verdict.tuning.best, baseline, "train_seconds"),
             "parameters": ratio(verdict.tuning.best, baseline, "parameters"),
@@ -86,8 +85,12 @@ def numbers(comparison: Comparison) -> Iterator[dict[str, Any]]:
         yield row | {"best rate": is_best} | (judged if is_best else dict.fromkeys(judged))
 
 
-def _score(variant: Variant, metric: Monitor) -> dict[str, str]:
-    return {title(metric) + " %" * metric.percent: variant.score(metric).show(metric)}
+def _score(variant: Variant, metric: Monitor, interval: bool = True) -> dict[str, str]:
+    return {title(metric) + " %" * metric.percent: variant.score(metric).show(metric, interval=interval)}
+
+
+def _needs(verdict: Verdict) -> str:
+    return f" (needs {verdict.seeds_needed or f'{MOST_SEEDS}+'})" * (verdict.word == "too few seeds")
 
 
 def _rate(variant: Variant, remark: str) -> dict[str, str]:

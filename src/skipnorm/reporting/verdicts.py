@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from skipnorm.errors import UserError
-from skipnorm.reporting.baseline import changed, find_baseline, name
+from skipnorm.reporting.baseline import changed, find_baseline, name, spell
 from skipnorm.reporting.collect import RATE, Study, Variant
 from skipnorm.reporting.statistics import Estimate, Reach, estimate, joint_reaches
 from skipnorm.reporting.tuning import ENOUGH_SEEDS, Tuning, tune
@@ -32,6 +32,13 @@ class Comparison:
     margin: float  # a smaller difference counts as none
     baseline: Verdict
     verdicts: list[Verdict]  # with the baseline's, best first
+
+    @property
+    def over_rates(self) -> dict[str, Tuning]:
+        """By name, the variants that differ only in their rate; also where each rate has a verdict of its own."""
+        if RATE not in self.baseline.tuning.values:
+            return {verdict.name: verdict.tuning for verdict in self.verdicts}
+        return {spell(each.values): each for each in tune(self.study, [key for key in self.study.keys if key != RATE])}
 
 
 def compare(study: Study, wanted: list[str], metric_name: str | None = None, margin: float | None = None) -> Comparison:
@@ -73,7 +80,7 @@ def other_examples(variant: Variant, baseline: Variant, metric: Monitor) -> str 
     """What shows that the two were not scored on the same examples."""
     split, ours, theirs = metric.name.partition("/")[0], variant.averaged[0], baseline.averaged[0]
     deciding: tuple[str, ...] = ("task", "data version", f"data.{split}_size", f"trainer.limit_{split}_batches")
-    targets = {run.result.metrics.get(f"{split}/targets") for run in (ours, theirs)} - {None}
+    targets = {count for each in (variant, baseline) if (count := each.targets(metric))}
     if max(targets, default=0) > ours.result.data.get("rows", {}).get(split, float("inf")):  # the targets are tokens
         deciding += ("data.tokenizer", "data.vocabulary", "data.max_length")
     causes = (key for key in changed(variant.values, baseline.values) if key.startswith(deciding))
