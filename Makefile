@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 STUDIES := residuals/curves residuals/depth depth/depth warmup/heatmap warmup/rates drift/depth norms/ranking shortcuts/ranking \
   hops/difficulty lm/rates
 
-.PHONY: install demo test lint bench studies
+.PHONY: install demo test lint bench studies leaderboard
 
 install: $(INSTALLED)
 
@@ -27,6 +27,10 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.training $(ARGS)
+
+leaderboard: $(INSTALLED)
+	$(BIN)/python src/train.py -m experiment=leaderboard task=lm
+	$(BIN)/python src/train.py -m experiment=leaderboard task=hops
 
 studies: $(INSTALLED)
 	set -e; for study in $(sort $(subst /,,$(dir $(STUDIES)))); do \

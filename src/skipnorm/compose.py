@@ -39,6 +39,7 @@ def own_hydra() -> Iterator[None]:
 def plain_config(config: DictConfig, choices: Any) -> dict[str, Any]:
     """`choices` is Hydra's record of what was picked from each group."""
     others = {"hydra", "resume", "trust"} | (PROBE_KEYS if set(config) >= PROBE_KEYS else set())  # no run's settings
+    others |= {"variants"} if choices.get("hydra/sweeper") == "compare" else set()
     wanted = [str(key) for key in config if key not in others]
     plain: Any = OmegaConf.to_container(OmegaConf.masked_copy(config, wanted), resolve=True)
     plain["choices"] = {group: choices.get(group) for group in Choices.model_fields}

@@ -14,13 +14,13 @@ from omegaconf import DictConfig, OmegaConf
 from skipnorm.cli.app import run_hydra
 from skipnorm.cli.summary import print_diagnosis, print_table
 from skipnorm.cli.sweep import Sweep
-from skipnorm.config import Settings, digest, overridden_key
+from skipnorm.config import digest, overridden_key
 from skipnorm.errors import UserError
 from skipnorm.launch import signals
 from skipnorm.launch.checks import check_model
 from skipnorm.launch.configs import settings_from
 from skipnorm.launch.folders import register_resolvers, slug, stamp
-from skipnorm.launch.sweeps import PlannedJob
+from skipnorm.launch.sweeps import PlannedJob, plan
 from skipnorm.runs import RunFolder, write_json
 
 COLUMNS = {
@@ -63,8 +63,10 @@ def _probe_mark(*, _root_: DictConfig) -> str:
 
 
 class ProbeSweep(Sweep):
-    def check(self, settings: Settings) -> None:
-        check_model(settings)
+    def plan(self, config: DictConfig) -> list[PlannedJob]:
+        if "variants" in config:
+            raise UserError("A comparison trains its variants. Give it to train, or probe them with -m alone.")
+        return plan(config, check_model)
 
     def close(self, folder: RunFolder, jobs: list[PlannedJob]) -> None:
         reports = {job.label: json.loads(job.folder.probe.read_bytes()) for job in jobs if job.folder.probe.exists()}

@@ -2,6 +2,7 @@
 
 import hydra
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf.errors import OmegaConfBaseException
 
 from skipnorm.cli.app import explain_hydra, quoted
@@ -21,13 +22,16 @@ def train(*overrides: str) -> Result:
     """
     import torch
 
+    one_run_only = UserError("skipnorm.train makes one run. Call it in a loop, or sweep with the command.")
     if {"-m", "--multirun"} & set(overrides):
-        raise UserError("skipnorm.train makes one run. Call it in a loop, or sweep with the command.")
+        raise one_run_only
     gpus = range(torch.cuda.device_count())
     with own_hydra(), signals.borrowed(), torch.random.fork_rng(gpus):
         register_resolvers()
         try:
             config = hydra.compose("train", list(map(quoted, overrides)), return_hydra_config=True)
+            if config.hydra.mode == RunMode.MULTIRUN:
+                raise one_run_only
             result = run_single(config, config.hydra, RunFolder(config.hydra.run.dir))
         except (HydraException, OmegaConfBaseException) as error:
             raise UserError(explain_hydra(error)) from None

@@ -8,7 +8,6 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from skipnorm.cli.app import one_line_errors
-from skipnorm.config import Settings
 from skipnorm.launch import signals, sweeps
 from skipnorm.runs import RunFolder
 
@@ -17,15 +16,14 @@ class Sweep(Callback):
     """Plans the sweep, holds its folder while it runs, and closes it."""
 
     @abstractmethod
-    def check(self, settings: Settings) -> None:
-        """Raise UserError to refuse a job."""
+    def plan(self, config: DictConfig) -> list[sweeps.PlannedJob]: ...
 
     @abstractmethod
     def close(self, folder: RunFolder, jobs: list[sweeps.PlannedJob]) -> None: ...
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         with one_line_errors(), signals.interruptible():  # Hydra would turn an exception into a warning
-            self.jobs, self.folder = sweeps.plan(config, self.check), RunFolder(config.hydra.sweep.dir)
+            self.jobs, self.folder = self.plan(config), RunFolder(config.hydra.sweep.dir)
             self.running = ExitStack()
             self.running.enter_context(self.folder.claimed("copy of this sweep"))
             self.running.enter_context(signals.passed_on_to_joblib())

@@ -1,11 +1,13 @@
 """`train`: fit, then test the best checkpoint."""
 
 import math
+import os
 import shlex
 import sys
 from contextlib import nullcontext, suppress
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.plugins.launcher import Launcher
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
@@ -14,16 +16,16 @@ from skipnorm.cli.report import report
 from skipnorm.cli.summary import print_result, print_table
 from skipnorm.cli.sweep import Sweep
 from skipnorm.compose import plain_config
-from skipnorm.config import Settings
 from skipnorm.errors import Interrupted, UserError
 from skipnorm.launch import cluster, signals
 from skipnorm.launch.checks import check
+from skipnorm.launch.comparing import Comparison
 from skipnorm.launch.configs import settings_from
 from skipnorm.launch.folders import register_resolvers
 from skipnorm.launch.job import run_job
 from skipnorm.launch.parallel import beside_other_jobs
 from skipnorm.launch.single import run_single
-from skipnorm.launch.sweeps import PlannedJob
+from skipnorm.launch.sweeps import PlannedJob, as_lines, note_changed_code, plan
 from skipnorm.runs import Result, RunFolder, find_run_folders
 
 
@@ -91,35 +93,50 @@ def _sweep_job(config: DictConfig, folder: RunFolder) -> Result:
 
 
 class TrainingSweep(Sweep):
-    def check(self, settings: Settings) -> None:
-        check(settings)
+    def plan(self, config: DictConfig) -> list[PlannedJob]:
+        self.comparison = Comparison(config) if config.hydra.runtime.choices["hydra/sweeper"] == "compare" else None
+        return self.comparison.jobs if self.comparison else plan(config, check)
+
+    def run_rounds(self, launcher: Launcher) -> None:
+        """A comparison's sweeper calls this. A few variants go at a time, so that a stopped one has whole entries."""
+        assert self.comparison is not None
+        rounds = self.comparison.rounds(width=max(4, os.cpu_count() or 1))
+        with suppress(Interrupted):
+            while True:
+                with signals.interruptible():
+                    if not (jobs := next(rounds, None)):
+                        return
+                note_changed_code(jobs)
+                for ended in launcher.launch([as_lines(job.overrides) for job in jobs], len(self.jobs) - len(jobs)):
+                    _ = ended.return_value  # raises what the job raised
 
     def close(self, folder: RunFolder, jobs: list[PlannedJob]) -> None:
-        """A row for each job, then the report."""
-        jobs = jobs or [PlannedJob({"job": run.path.name}, run, None) for run in find_run_folders([folder.path])]
-        results = [_outcome(job) for job in jobs]
-        monitors = list(dict.fromkeys(result.monitor for result in results if result.monitor))
-        columns = [(monitor, monitor.on(split)) for monitor in monitors for split in ("val", "test")]
-        rows = []
-        for job, result in zip(jobs, results, strict=True):
-            scores = (monitor.show(result.metrics[name]) if name in result.metrics else "" for monitor, name in columns)
-            note = result.error or ", ".join(finding["kind"].replace("_", " ") for finding in result.diagnosis)
-            rows.append([*job.varying.values(), result.status, *scores, note])
-        print()
-        print_table([*(jobs[0].varying if jobs else ()), "status", *(name for _, name in columns), "notes"], rows)
+        """A row for each job, then the report. A comparison lists only the jobs that need a look."""
+        jobs = jobs or [PlannedJob({"job": run.path.name}, run) for run in find_run_folders([folder.path])]
+        results = [job.outcome() for job in jobs]
+        outcomes = zip(jobs, results, strict=True)
+        _print_jobs([(job, result) for job, result in outcomes if not self.comparison or result.status != "ok"])
         if any(result.finished for result in results):
             report([folder.path])
         path = shlex.quote(str(folder))
         print(f"  folder      {path}\n  curves      tensorboard --logdir {path}")
-        if any(result.status in ("failed", "interrupted") for result in results):
-            print(f"  to go on    repeat the command with hydra.sweep.dir={path}")
+        cut_short = self.comparison and signals.stop_requested.is_set()  # its later jobs were never planned
+        if cut_short or any(result.status in ("failed", "interrupted") for result in results):
+            print(f"  to go on    repeat the command{'' if self.comparison else f' with hydra.sweep.dir={path}'}")
         _exit_for(results)
+        if cut_short:
+            sys.exit(INTERRUPTED)
 
 
-def _outcome(job: PlannedJob) -> Result:
-    if job.refusal:
-        return Result("refused", {}, error=job.refusal)
-    try:
-        return job.folder.read_result() or Result("interrupted", {}, error="did not start, or did not end")
-    except UserError as error:
-        return Result("failed", {}, error=str(error))
+def _print_jobs(outcomes: list[tuple[PlannedJob, Result]]) -> None:
+    keys = list(dict.fromkeys(key for job, _ in outcomes for key in job.varying))
+    monitors = dict.fromkeys(result.monitor for _, result in outcomes if result.monitor)
+    columns = [(monitor, monitor.on(split)) for monitor in monitors for split in ("val", "test")]
+    rows = []
+    for job, result in outcomes:
+        scores = (monitor.show(result.metrics[name]) if name in result.metrics else "" for monitor, name in columns)
+        note = result.error or ", ".join(finding["kind"].replace("_", " ") for finding in result.diagnosis)
+        rows.append([*(job.varying.get(key, "") for key in keys), result.status, *scores, note])
+    if rows:
+        print()
+        print_table([*keys, "status", *(name for _, name in columns), "notes"], rows)

@@ -35,7 +35,7 @@ def _name(name: Any, default: str) -> str:
     return default if name is None else "/".join(map(slug, str(name).split("/")))
 
 
-def register_resolvers() -> None:
-    unnamed_sweep = f"sweep-{stamp()}"
+def register_resolvers(unnamed_sweep: str | None = None) -> None:
+    unnamed_sweep = unnamed_sweep or f"sweep-{stamp()}"
     OmegaConf.register_new_resolver("run_folder", _run_folder, replace=True)
     OmegaConf.register_new_resolver("sweep_folder", lambda name: f"outputs/{_name(name, unnamed_sweep)}", replace=True)

@@ -1,0 +1,101 @@
+import math
+import signal
+from unittest.mock import patch
+
+import pytest
+from omegaconf import OmegaConf
+
+import skipnorm
+from skipnorm.components import CONF
+from skipnorm.errors import UserError
+from skipnorm.launch import signals
+from skipnorm.runs import Monitor, Result, find_run_folders
+from tests.helpers import HOPS, choices, command, refusal
+
+COMPARE = ["experiment=compare", *HOPS, "hydra/launcher=basic"]
+IDEAL_RATES = {"add": 0.003, "scaled": 0.006, "gated": 1.0, "none": None}  # None diverges at any rate
+
+
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    """The command with jobs that do not train. It returns the residual, rate and seed of each job that it ran."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, after_job=lambda: None):
+        ran = []
+
+        def job(settings, folder):
+            ran.append((settings.choices.residual, settings.optim.lr, settings.seed))
+            result = Result("diverged", settings.plain(), monitor=Monitor())
+            if ideal := IDEAL_RATES[settings.choices.residual]:
+                miss = abs(math.log(settings.optim.lr / ideal))
+                result.status, result.metrics = "ok", {"val/loss": miss, "test/loss": -miss}
+            folder.write_result(result)
+            after_job()
+            return result
+
+        with patch.multiple("skipnorm.cli.train", run_job=job, report=lambda *_: None, print_result=lambda *_: None):
+            command(*COMPARE, *arguments)
+        return ran
+
+    return run
+
+
+def test_each_variant_is_tuned_on_validation_and_then_runs_fresh_seeds(compare):
+    ran = compare("residual=scaled,gated,none", "seed=1")
+    assert {name: [job[1:] for job in ran if job[0] == name] for name in ("scaled", "gated", "none")} == {
+        "scaled": [(0.0015, 0), (0.003, 0), (0.006, 0), (0.012, 0), (0.006, 1)],
+        "gated": [(0.0015, 0), (0.003, 0), (0.006, 0), (0.012, 0), (0.024, 0), (0.024, 1)],
+        "none": [(0.0015, 0), (0.003, 0), (0.006, 0), (0.00075, 0), (0.000375, 0)],
+    }
+
+
+def test_a_comparison_goes_on_in_its_own_folder_and_another_gets_a_new_one(compare, tmp_path):
+    def stopped(*arguments):
+        with signals.borrowed(), pytest.raises(SystemExit) as stop:
+            compare(*arguments, after_job=lambda: signal.raise_signal(signal.SIGINT))
+        assert stop.value.code == 130
+
+    typed = ["residual=scaled", "optim.lr=0.0001,0.004,0.1"]  # a scheme alone meets the plain one
+    stopped(*typed)
+    ran = compare(*typed, "seed=1,2")
+    assert (ran[0], len(ran)) == (("add", 0.004, 0), 9)
+    assert compare(*typed) == [("add", 0.004, 3), ("scaled", 0.004, 3)]
+    stopped('variants=["residual=gated","norm=layer"]', typed[1])
+    assert sorted(len(find_run_folders([folder])) for folder in tmp_path.glob("outputs/compare/*")) == [1, 12]
+
+
+def test_real_runs_end_in_a_report_although_a_variant_is_refused(tmp_path, capsys):
+    command(*COMPARE, 'variants=["norm=batch"]', "seed=1", "diagnostics.profiles=false", f"hydra.sweep.dir={tmp_path}")
+    results = [folder.read_result() for folder in find_run_folders([tmp_path])]
+    assert [result.config["choices"]["norm"] for result in results if result.status != "ok"] == ["batch"]
+    tuned = [result for result in results if result.finished and result.config["seed"] == 0]
+    (fresh,) = (result for result in results if result.config["seed"] == 1)
+    assert fresh.config["optim"] == max(tuned, key=lambda result: result.metrics["val/acc"]).config["optim"]
+    printed = capsys.readouterr().out
+    assert printed.index("cannot go with a causal task") < printed.index("index.html")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["model.qk_norm=true"], "nothing to compare"),
+        (["residual=gated", "optim.lr=0.1,fast"], "optim.lr='fast' is not valid"),
+        (["variants=rms"], "must be a list"),
+    ],
+)
+def test_a_faulty_comparison_is_refused_before_any_job(tmp_path, monkeypatch, capsys, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    assert words in refusal(monkeypatch, capsys, *COMPARE, *arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_python_does_not_take_a_comparison_for_one_run():
+    with pytest.raises(UserError, match="makes one run"):
+        skipnorm.train("experiment=compare")
+
+
+def test_the_leaderboard_lists_every_choice():
+    listed = OmegaConf.load(CONF / "experiment/leaderboard.yaml").variants
+    every = {f"{group}={name}" for group in ("model", "norm", "residual") for name in choices(group)}
+    assert every - set(listed) == {"model=prenorm", "norm=layer", "residual=add", "norm=batch"}
