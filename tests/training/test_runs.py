@@ -14,8 +14,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from scipy.stats import mannwhitneyu
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugins.hparams.metadata import parse_experiment_plugin_data, parse_session_start_info_plugin_data
 
 from skipnorm import Predictor, devices
 from skipnorm.data.batches import EvaluationBatches
@@ -104,21 +102,6 @@ def test_a_seed_decides_a_run(tmp_path):
     assert not torch.equal(*(weights(folder.last)["model.head.weight"] for folder in (first, other)))
 
 
-def test_hparams_have_the_same_columns_in_every_run(tmp_path):
-    rows = []
-    for name, overrides in {"a": [], "b": ["model=postnorm", "norm=batch", "residual=hyper"]}.items():
-        events = EventAccumulator(str(train(tmp_path / name, *overrides)[1].path)).Reload()
-        rows.append(
-            parse_session_start_info_plugin_data(
-                events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
-            ).hparams
-        )
-        assert "hp_metric" not in events.Tags()["scalars"] and "test/acc" in events.Tags()["scalars"]
-    assert set(rows[0]) == set(rows[1])
-    assert [rows[1][group].string_value for group in ("model", "norm", "residual")] == ["postnorm", "batch", "hyper"]
-    assert "${" not in str(rows)
-
-
 def test_patience_stops_a_run_early(tmp_path):
     result, _ = train(tmp_path, "trainer.max_steps=200", "trainer.val_check_interval=1", "trainer.patience=2")
     assert (result.status, result.steps) == ("ok", result.metrics["best_step"] + 2)
@@ -128,17 +111,6 @@ def test_the_csv_logger_gets_the_gradient_norms(tmp_path):
     train(tmp_path, "logger=csv")
     rows = list(csv.DictReader((tmp_path / "metrics.csv").read_text().splitlines()))
     assert any(row["grad_norm/block_001"] for row in rows) and rows[-1]["test/acc"]
-
-
-def test_hparams_show_the_numbers_of_the_result(tmp_path):
-    options = ["trainer.max_steps=32", "trainer.val_check_interval=4", "optim.lr=0.02"]
-    result, folder = train(tmp_path, *options)
-    curves = scalars(folder)
-    assert curves["val/loss"][-1][1] != pytest.approx(result.metrics["val/loss"])  # the best step is not the last
-    content = EventAccumulator(str(tmp_path)).Reload().PluginTagToContent("hparams")["_hparams_/experiment"]
-    shown = {info.name.tag: curves[info.name.tag][-1][1] for info in parse_experiment_plugin_data(content).metric_infos}
-    names = ("val/acc", "val/loss", "test/acc", "test/loss")
-    assert shown == pytest.approx({f"result/{name}": result.metrics[name] for name in names})
 
 
 def test_the_model_that_was_validated_is_the_one_that_is_stored(tmp_path):

@@ -1,6 +1,7 @@
 """The callback that takes depth profiles during training, and shows them."""
 
 import csv
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,6 +21,7 @@ from skipnorm.errors import UserError
 from skipnorm.runs import RunFolder
 
 CHARTED = ("grad_norm", "stream_grad", "activation_rms", "update_ratio", "token_similarity", "weight_update_ratio")
+ATTENUATION = "attenuation/log10_grad_first_over_last"  # TensorBoard opens with the first tag by name
 PLACES = ("first", "middle", "last")  # three lines stay readable at any depth; the table has every block
 
 
@@ -100,7 +102,7 @@ class DepthProfiles(Callback):
         shown = zip(PLACES, (rows[0], rows[len(rows) // 2], rows[-1]), strict=True)
         scalars = {f"depth_{name}/{at}": row[name] for at, row in shown for name in CHARTED if row[name] is not None}
         for logger in trainer.loggers:
-            logger.log_metrics(scalars, step=gradients.step)
+            logger.log_metrics(scalars | _attenuation(rows), step=gradients.step)
         if self.folder and trainer.is_global_zero:
             self._extend_table(self.folder, gradients.step)
 
@@ -142,6 +144,12 @@ class DepthProfiles(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.profiles = state_dict["profiles"]
+
+
+def _attenuation(rows: Rows) -> dict[str, float]:
+    """In powers of ten, since charts open on a linear axis. A gradient of zero counts as float32's smallest number."""
+    reached = [max(row["stream_grad"], 1e-38) for row in rows if row["stream_grad"] is not None]
+    return {ATTENUATION: math.log10(reached[0]) - math.log10(reached[-1])} if reached else {}
 
 
 def _attention_mask(batch: Any) -> Mask:

@@ -13,12 +13,13 @@ from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoa
 from torch.utils.tensorboard.summary import hparams
 
 from skipnorm.components import Component, factory, target_of
-from skipnorm.config import Settings, flatten
+from skipnorm.config import Role, Settings, flatten
+from skipnorm.diagnostics.diagnosis import describe
 from skipnorm.runs import Result, RunFolder, write_text
 
-# Logged once, from result.json. HParams shows a curve's last point, which for validation is not the best one's.
-RESULT_TAG = "result/{}"
-HPARAM_METRICS = ("val/acc", "val/loss", "test/acc", "test/loss")
+# Logged once, from result.json: HParams shows a curve's last point, which for validation is not the best one's.
+# It opens with the first five tags by name, and these sort before those of the diagnostics.
+BEST = {name: f"best/{name}" for name in ("val/acc", "val/loss", "test/acc", "test/loss")}
 LOCAL_MLFLOW = "outputs/mlflow.db"
 
 
@@ -38,10 +39,12 @@ def open_loggers(trainer: Trainer, settings: Settings, folder: RunFolder, first_
 
 
 def log_result(loggers: list[Logger], result: Result) -> None:
-    scores = {RESULT_TAG.format(name): result.metrics[name] for name in HPARAM_METRICS if name in result.metrics}
+    scores = {tag: result.metrics[name] for name, tag in BEST.items() if name in result.metrics}
     for logger in loggers:
         if isinstance(logger, TensorBoardLogger):
             logger.log_metrics(scores, step=result.steps)
+            if result.diagnosis or result.config["diagnostics"]["expect"] != "nothing":
+                logger.experiment.add_text("diagnosis", describe(result.diagnosis).replace("\n", "\n\n"), result.steps)
 
 
 def _build(name: str, component: Component, settings: Settings, folder: RunFolder, first_step: int) -> Logger:
@@ -50,8 +53,11 @@ def _build(name: str, component: Component, settings: Settings, folder: RunFolde
     make = partial(factory, f"logger.{name}", component, **shared, save_dir=folder.path)
     if kind is TensorBoardLogger:
         logger = make(name="", version="")(purge_step=first_step)
-        # Lightning's log_hyperparams would log a made-up first value for each metric.
-        for summary in hparams(columns, {RESULT_TAG.format(metric): 0 for metric in HPARAM_METRICS}):
+        # Filters hide a run if a column mixes types, as a limit that may be null does.
+        values = {name: str(value) if name.startswith("setting/") else value for name, value in columns.items()}
+        # With no summary of the experiment, TensorBoard makes its filters from all runs, and puts what varies first.
+        _experiment, *session = hparams(values, {})
+        for summary in session:
             logger.experiment.file_writer.add_summary(summary)
         logger.hparams = columns
         return logger
@@ -78,21 +84,14 @@ def _build(name: str, component: Component, settings: Settings, folder: RunFolde
 
 
 def _columns(settings: Settings) -> dict[str, Any]:
-    """The same keys in every run, because TensorBoard takes its columns from just one."""
-    config = settings.plain()
-    components = flatten({key: config[key] for key in ("norm", "residual", "task", "optimizer", "scheduler")})
-    shown = {
-        **{group: config["choices"][group] for group in ("task", "data", "optimizer", "scheduler")},
-        **flatten({"model": {key: value for key, value in config["model"].items() if not isinstance(value, dict)}}),
-        **flatten({"optim": config["optim"]}),
-        **{f"data.{key}": config["data"][key] for key in ("max_length", "batch_size", "train_size")},
-        **{f"trainer.{key}": config["trainer"][key] for key in ("max_epochs", "max_steps", "accumulate_grad_batches")},
-        "options": str({key: value for key, value in components.items() if "_target_" not in key}),
-    }
-    choices = {group: config["choices"][group] for group in ("model", "norm", "residual")}
-    # TensorBoard opens with the first five columns by name, and the prefix sorts the others after these.
-    columns = {"depth": settings.model.depth, **choices, "seed": settings.seed, **flatten(shown, "setting/")}
-    return {key: "null" if value is None else value for key, value in columns.items()}
+    """The same keys in every run: the options that only some schemes have share one column."""
+    keys = settings.with_role(Role.EXPERIMENT) | settings.with_role(Role.SHAPE)
+    components = flatten({key: keys.pop(key) for key, value in list(keys.items()) if isinstance(value, dict)})
+    keys["options"] = str({key: value for key, value in components.items() if "_target_" not in key})
+    main = ("model.depth", "optim.lr", "choices.model", "choices.norm", "choices.residual", "seed")
+    columns = {key.rpartition(".")[2]: keys.pop(key) for key in main}
+    # TensorBoard sorts by name, and the prefix puts the others after these.
+    return columns | {f"setting/{key.removeprefix('choices.')}": "null" if it is None else it for key, it in keys.items()}
 
 
 def _csv_rows(path: Path, before_step: int) -> list[dict[str, Any]]:

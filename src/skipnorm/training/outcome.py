@@ -54,8 +54,8 @@ def conclude(status: Status, trainer: Trainer, module: Any, data: TextDataModule
         last_profile = next(reversed(profiles.values()), None)
         if settings.diagnostics.expect != "nothing":
             result.diagnosis = diagnose_run(last_profile, result.config, _stalled(result, guess), _mode_gap(result))
-        log_result(trainer.loggers, result)
     if result.finished:
+        log_result(trainer.loggers, result)
         callbacks.profiles.draw(trainer)
     return result
 
