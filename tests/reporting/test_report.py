@@ -136,7 +136,7 @@ def test_a_grid_shows_each_variant_at_its_best_rate_and_keeps_every_row(tmp_path
             write_run(tmp_path, 0, score, residual, lr, keys={"optim.embedding_lr": lr if follows else 0.01})
     report = write_report([tmp_path], [])
     assert [row["rate"] for row in report.table] == ["0.001", "0.01 (best)", "0.1", "0.001", "0.01", "0.1 (best)"]
-    assert "edge, the highest tried, so try beyond it: residual=none at 0.1." in report.notes[0]
+    assert "is the highest tried" in report.notes[0] and report.notes[0].endswith("it: 0.1 for residual=none.")
     assert "| 1 (needs 3) | 0.1 (edge) |" in (tmp_path / "report/verdicts.md").read_text()
     assert len(report.verdicts) == 1 and len(write_report([tmp_path], ["optim.lr=0.001"]).verdicts) == 5
 
@@ -149,7 +149,7 @@ def test_a_leaderboard_names_each_variant_by_its_change(tmp_path):
         "model=postnorm": {"choices.model": "postnorm", "model.final_norm": False},
         "residual=attention": {"choices.residual": "attention"},
         "residual=attention residual.groups=8": {"choices.residual": "attention", "residual.groups": 8},
-        "optim.embedding_lr=0.002": {"optim.embedding_lr": 0.002},
+        "optim.embedding_lr=0.005": {"optim.embedding_lr": 0.005},
     }
     for index, keys in enumerate(changes.values()):
         for lr in (0.001, 0.002):
@@ -157,6 +157,21 @@ def test_a_leaderboard_names_each_variant_by_its_change(tmp_path):
                 tmp_path, 0, 0.9 - index / 10 + lr, lr=lr, keys={"optim.embedding_lr": lr, "model.depth": 3} | keys
             )
     assert [verdict.name for verdict in compare(collect([tmp_path]), []).verdicts] == list(changes)
+
+
+def test_each_version_of_a_scheme_is_tuned_on_its_own_rates(tmp_path):
+    for code, lr in (("old", 0.1), ("old", 0.2), ("new", 0.2), ("new", 0.4)):
+        result = (folder := write_run(tmp_path, 0, lr, lr=lr)).read_result()
+        result.versions["code"] = code
+        folder.write_result(result)
+    found = {verdict.name: list(verdict.tuning.trials) for verdict in compare(collect([tmp_path]), []).verdicts}
+    assert found == {"code=old": [0.1, 0.2], "code=new": [0.2, 0.4]}
+
+
+def test_a_baseline_without_a_score_is_named_as_the_cause(tmp_path):
+    write_run(tmp_path, 0, 0.6, status="failed"), write_run(tmp_path, 0, 0.6, "none")
+    (verdict,) = write_report([tmp_path], ["residual=add"]).verdicts
+    assert verdict == "residual=none cannot be judged, since residual=add has no test accuracy (1 failed)."
 
 
 def test_of_two_values_the_default_is_the_baseline(tmp_path):

@@ -137,7 +137,7 @@ def test_the_seeds_that_are_asked_for_would_do():
 def test_intervals_stay_in_range_and_never_vanish():
     comparison, found = untuned(SHARE, add=[0.5, 0.5], same=[0.5, 0.5], wide=[0.3, 0.9])
     assert found["wide"].tuning.best.score(comparison.metric).show(SHARE) == "60.0 (0.0 to 100.0)"
-    assert found["wide"].difference.show(SHARE, "+") == "+10.0 (-100.0 to +100.0)"
+    assert found["wide"].difference.show(SHARE, "+") == "+10.0 (-50.1 to +50.1)"
     assert found["same"].tuning.best.score(comparison.metric).show(SHARE) == "50.0 (49.9 to 50.1)"
     assert found["same"].difference.show(SHARE, "+") == "+0.0 (-0.2 to +0.2)"
 

@@ -8,7 +8,7 @@ import yaml
 from skipnorm.components import CONF
 from skipnorm.config import flatten
 from skipnorm.errors import UserError
-from skipnorm.reporting.collect import SET_BY_GROUP, Study, show
+from skipnorm.reporting.collect import FOLLOWS, SET_BY_GROUP, Study, show
 from skipnorm.reporting.tuning import Tuning
 
 PLAIN_CHOICES = {"model": "prenorm", "norm": "layer", "residual": "add", "optimizer": "adamw"}
@@ -48,7 +48,9 @@ def _defaults(task: str | None) -> dict[str, Any]:
 def name(tuning: Tuning, baseline: Tuning, tunings: list[Tuning]) -> str:
     values = tuning.values
     if len(values) <= MOST_SPELLED_OUT:
-        return spell({key: value for key, value in values.items() if value is not None} or values) or "all runs"
+        return (
+            spell({key: value for key, value in values.items() if value not in (None, FOLLOWS)} or values) or "all runs"
+        )
     changes = changed(values, baseline.values)
     for group in changes.keys() & SET_BY_GROUP.keys():  # what a choice brings with it goes without saying
         alike = [other.values for other in tunings if other.values[group] == values[group]]

@@ -1,9 +1,9 @@
 """Find runs, and group those that differ only in their seed."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from math import nan
+from math import inf, nan
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,6 +21,7 @@ SET_BY_GROUP = {
     **{group: (f"{group}.",) for group in ("norm", "residual", "optimizer", "scheduler")},
 }
 RATE, EMBEDDING_RATE = "optim.lr", "optim.embedding_lr"
+FOLLOWS = "${optim.lr}"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class Variant:
 
     def score(self, metric: Monitor) -> Estimate:
         scores = self.by_seed(metric.name).values()
-        return estimate(scores, self.grain(metric)).within(min([0, *scores]), 1 if metric.percent else float("inf"))
+        return estimate(scores, self.grain(metric)).within(*self.bounds(metric))
+
+    def bounds(self, metric: Monitor) -> tuple[float, float]:
+        return 0 if min(self.by_seed(metric.name).values(), default=0) >= 0 else -inf, 1 if metric.percent else inf
 
     def grain(self, metric: Monitor) -> float:
         """The least spread that is believed. A share cannot move by less than one target."""
@@ -128,7 +132,7 @@ def _tell_code_apart(runs: list[Run], notes: list[str]) -> None:
     """Runs of one config are two variants if its schemes were edited between them. Format 1 counts as unedited."""
     by_config = defaultdict(list)
     for run in runs:
-        by_config[str(sorted(run.keys.items()))].append(run)
+        by_config[_without_rates(run)].append(run)
     for alike in by_config.values():
         codes = [code for run in alike if (code := run.result.versions.get("code"))]
         if len(set(codes)) > 1:
@@ -141,16 +145,16 @@ def _tell_code_apart(runs: list[Run], notes: list[str]) -> None:
 
 def _tie_embedding_rates(runs: list[Run]) -> None:
     """An embedding rate that follows optim.lr is no setting of its own. One that only happens to equal it is."""
-
-    def rest(run: Run) -> str:
-        return str(sorted(item for item in run.keys.items() if item[0] not in (RATE, EMBEDDING_RATE)))
-
     fixed = {run.keys.get(EMBEDDING_RATE) for run in runs if run.keys.get(EMBEDDING_RATE) != run.keys.get(RATE)}
-    equal = [(run, rest(run)) for run in runs if run.keys.get(EMBEDDING_RATE) == run.keys.get(RATE)]
-    rates = Counter(others for others, _ in {(others, run.keys.get(RATE)) for run, others in equal})
-    for run, others in equal:
-        if rates[others] > 1 or run.keys.get(RATE) not in fixed:
-            run.keys[EMBEDDING_RATE] = "${optim.lr}"
+    equal = [run for run in runs if run.keys.get(EMBEDDING_RATE) == run.keys.get(RATE)]
+    following = {_without_rates(run) for run in equal if run.keys.get(RATE) not in fixed}
+    for run in equal if len({run.keys.get(RATE) for run in runs}) > 1 else ():
+        if _without_rates(run) in following:
+            run.keys[EMBEDDING_RATE] = FOLLOWS
+
+
+def _without_rates(run: Run) -> str:
+    return str(sorted(item for item in run.keys.items() if item[0] not in (RATE, EMBEDDING_RATE)))
 
 
 def show(value: Any) -> str:
@@ -187,4 +191,4 @@ def _varying_keys(runs: list[Run]) -> list[str]:
 
 
 def sort_key(value: Any) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (float("inf"), show(value))
+    return (value, "") if isinstance(value, int | float) else (inf, show(value))

@@ -42,7 +42,7 @@ def ranking(comparison: Comparison, styles: Styles) -> Figure:
                 axes.text(
                     at, y, each.show(metric, interval=False), ha=side, va="center", size="small", backgroundcolor="w"
                 )
-        axes.set_xlim(np.clip(axes.get_xlim(), low, high))
+        axes.set_xlim(*np.clip(axes.get_xlim(), low, high))
         in_units(axes.xaxis, metric, unit)
         axes.grid(alpha=0.3)
     left.set(title=f"{title(metric).capitalize()} less the baseline's", ylim=(len(verdicts) - 0.5, -0.5))
@@ -58,12 +58,10 @@ def cost(comparison: Comparison, styles: Styles) -> Figure:
     for verdict, style in styles.items():
         score, seconds = verdict.tuning.best.score(metric), verdict.tuning.best.cost("train_seconds")
         if score.count and verdict.word != "not comparable":
-            mark = {
-                "marker": "o",
-                "markevery": [1],
-                "fillstyle": "full" if style.get("linestyle", "-") == "-" else "none",
-            }
-            axes.plot([seconds] * 3, [score.low, score.mean, score.high], **mark, **style)
+            fill = "full" if style.get("linestyle", "-") == "-" else "none"  # dashes do not show in a short interval
+            axes.plot(
+                [seconds] * 3, [score.low, score.mean, score.high], marker="o", markevery=[1], fillstyle=fill, **style
+            )
             place = str(comparison.verdicts.index(verdict) + 1)
             axes.annotate(place, (seconds, score.mean), (5, 2), textcoords="offset points", fontsize="x-small")
             means.append(score.mean)
@@ -91,9 +89,10 @@ def heatmap(comparison: Comparison) -> Figure:
     axes = figure.subplots()
     image = axes.imshow(scores, aspect="auto", cmap="viridis" if monitor.sign > 0 else "viridis_r")
     low, high = _bulk(scores.ravel().tolist())
-    image.set_clim(np.clip(image.get_clim(), low, high))
+    image.set_clim(*np.clip(image.get_clim(), low, high))
+    shades = np.asarray(image.norm(scores))
     for (y, x), variant in cells.items():
-        score, dark = variant.score(monitor), monitor.sign * (image.norm(scores[y, x]) - 0.5) < 0.1
+        score, dark = variant.score(monitor), monitor.sign * (shades[y, x] - 0.5) < 0.1
         text = score.show(monitor, interval=False) + f" ({score.count} ok)" * (score.count < len(variant.runs))
         style = {"ha": "center", "va": "center", "fontsize": "small", "color": "white" if dark else "black"}
         axes.text(x, y, text if score.count else statuses(variant), style).set_in_layout(False)
@@ -134,7 +133,7 @@ def rates(comparison: Comparison, styles: Styles) -> Figure:
 
 def _zoom(axes: Axes, scores: list[float]) -> None:
     low, high = _bulk(scores)
-    axes.set_ylim(np.clip(axes.get_ylim(), low, high))
+    axes.set_ylim(*np.clip(axes.get_ylim(), low, high))
     if beyond := sum(not low <= score <= high for score in scores):
         axes.set_title(f"Points off the scale: {beyond}")
 

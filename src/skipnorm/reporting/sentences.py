@@ -29,6 +29,7 @@ def sentence(comparison: Comparison, verdict: Verdict) -> str:
     against, difference, tuning = _baseline(comparison), verdict.difference, verdict.tuning
     diverged = sum(run.result.status == "diverged" for run in variant.runs)
     everywhere = tuning.rate is None and len(tuning.trials) > 1
+    who, unscored = (against, baseline) if variant.by_seed(metric.name) else ("it", variant)
     text = {
         "better": f"is better than {against}",
         "worse": f"is worse than {against}",
@@ -37,7 +38,7 @@ def sentence(comparison: Comparison, verdict: Verdict) -> str:
         "diverged": "diverged at every rate"
         if everywhere
         else f"diverged on {diverged} of {_seeds(len(variant.runs))}",
-        "no score": f"has no {title(metric)} ({statuses(variant)})",
+        "no score": f"cannot be judged, since {who} has no {title(metric)} ({statuses(unscored)})",
         "not comparable": f"cannot be compared with {against}, since they were scored on different examples: "
         f"{other_examples(variant, baseline, metric)} differs",
     }[verdict.word]
@@ -56,8 +57,8 @@ def cautions(comparison: Comparison) -> Iterator[str]:
     """What a reader must know before trusting the verdicts."""
     baseline, tunings = comparison.baseline.tuning.best, comparison.over_rates
     for edge in ("lowest", "highest"):
-        if found := [f"{name} at {show(each.rate)}".strip() for name, each in tunings.items() if each.edge == edge]:
-            yield f"The best rate is on the grid's edge, the {edge} tried, so try beyond it: {'; '.join(found)}."
+        if found := [show(t.rate) + f" for {name}" * bool(name) for name, t in tunings.items() if t.edge == edge]:
+            yield f"The best rate is the {edge} tried, on the grid's edge, so try beyond it: {'; '.join(found)}."
     if len(baseline.by_seed(comparison.metric.name)) < len(baseline.runs) and len(comparison.verdicts) > 1:
         yield f"Not every run of the baseline has a score ({statuses(baseline)}). Only those that do are compared."
     if comparison.metric.name.startswith("val/") and len(comparison.verdicts) > 1:

@@ -46,8 +46,9 @@ def compare(study: Study, wanted: list[str], metric_name: str | None = None, mar
     apart = study.keys == [RATE] or any(pair.startswith(f"{RATE}=") for pair in wanted)
     tunings = tune(study, [key for key in study.keys if apart or key != RATE])
     base, metric = find_baseline(study, tunings, wanted), _metric(study, metric_name)
+    theirs = base.best.score(metric)
     if margin is None:  # to one digit, so that it can be quoted
-        margin = SHARE_MARGIN if metric.percent else float(f"{abs(RELATIVE_MARGIN * base.best.score(metric).mean):.1g}")
+        margin = SHARE_MARGIN if metric.percent else float(f"{abs(RELATIVE_MARGIN * theirs.mean):.1g}")
     elif metric.percent:
         margin /= 100
     comparable = [tuning is not base and not other_examples(tuning.best, base.best, metric) for tuning in tunings]
@@ -56,8 +57,8 @@ def compare(study: Study, wanted: list[str], metric_name: str | None = None, mar
     ]
     verdicts = []
     for tuning, sample, reach in zip(tunings, samples, joint_reaches(samples, base.best.grain(metric)), strict=True):
-        difference = estimate(sample, reach=reach)
-        difference = difference.within(-1, 1) if metric.percent else difference
+        least, most = tuning.best.bounds(metric)
+        difference = estimate(sample, reach=reach).within(least - theirs.high, most - theirs.low)
         word = "baseline" if tuning is base else _word(tuning.best, base.best, difference, metric, margin)
         needed = _seeds_needed(difference, reach, margin) if word == "too few seeds" else None
         verdicts.append(Verdict(name(tuning, base, tunings), tuning, word, difference, needed))
@@ -97,7 +98,7 @@ def collapsed(variant: Variant, baseline: Variant) -> bool:
 def _word(variant: Variant, baseline: Variant, difference: Estimate, metric: Monitor, margin: float) -> str:
     if any(run.result.status == "diverged" for run in variant.runs):
         return "diverged"
-    if not variant.by_seed(metric.name):
+    if not (variant.by_seed(metric.name) and baseline.by_seed(metric.name)):
         return "no score"
     if other_examples(variant, baseline, metric):
         return "not comparable"
