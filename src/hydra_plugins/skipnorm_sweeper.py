@@ -1,4 +1,4 @@
-"""The sweeper of `hydra/sweeper=compare`. Hydra accepts plugins only from this package, and imports all at each start."""
+"""The sweeper of `hydra/sweeper=compare`. Hydra takes plugins only from this package, and imports them all."""
 
 from typing import Any
 

@@ -31,13 +31,16 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def full_disk(error: BaseException | None) -> str | None:
-    """A plain message, if a full disk is behind the error. torch hides that cause behind one of its own."""
+def full_disk(
+    error: BaseException | None, fix: str = " and try again; a run goes on from its last checkpoint with resume="
+) -> str | None:
+    """A plain message, if a full disk is behind the error. Libraries hide that cause behind one of their own."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "The disk is full. Free some space and try again; a run goes on from its last checkpoint with resume=."
-    return full_disk(error.__context__) if error else None
+        return f"The disk is full. Free some space{fix}."
+    return full_disk(error.__context__, fix) if error else None
 
 
-def say(topic: str, text: str) -> None:
-    """A note for the user. It goes to standard error, so that standard output holds only results."""
-    print(f"{topic:<8}{text}", file=sys.stderr)
+def say(topic: str, *notes: str) -> None:
+    """One line for the user, if there are notes. It goes to standard error: standard output holds only results."""
+    if notes:
+        print(f"{topic:<8}{'; '.join(notes)}", file=sys.stderr)

@@ -1,14 +1,17 @@
 import math
 import signal
+from itertools import chain
 from unittest.mock import patch
 
 import pytest
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from omegaconf import OmegaConf
 
 import skipnorm
 from skipnorm.components import CONF
 from skipnorm.errors import UserError
 from skipnorm.launch import signals
+from skipnorm.launch.comparing import Comparison
 from skipnorm.runs import Monitor, Result, find_run_folders
 from tests.helpers import HOPS, choices, command, refusal
 
@@ -18,23 +21,35 @@ IDEAL_RATES = {"add": 0.003, "scaled": 0.006, "gated": 1.0, "none": None}  # Non
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    """The command with jobs that do not train. It returns the residual, rate and seed of each job that it ran."""
+    """The command, with made-up scores in place of each round. It returns the residual, rate and seed of each job."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("skipnorm.cli.train.report", lambda *_: None)
+    rounds, compose, composed = Comparison.rounds, ConfigLoaderImpl.load_sweep_config, {}
+
+    def compose_once(loader, sweep, lines):  # it is most of these tests' time
+        if (key := frozenset(lines)) not in composed:
+            composed[key] = compose(loader, sweep, lines)
+        return composed[key]
 
     def run(*arguments, after_job=lambda: None):
         ran = []
 
-        def job(settings, folder):
-            ran.append((settings.choices.residual, settings.optim.lr, settings.seed))
-            result = Result("diverged", settings.plain(), monitor=Monitor())
-            if ideal := IDEAL_RATES[settings.choices.residual]:
-                miss = abs(math.log(settings.optim.lr / ideal))
-                result.status, result.metrics = "ok", {"val/loss": miss, "test/loss": -miss}
-            folder.write_result(result)
-            after_job()
-            return result
+        def play(comparison, width):
+            for job in chain.from_iterable(rounds(comparison, width)):
+                name, rate = job.settings.choices.residual, job.settings.optim.lr
+                result = Result("diverged", job.settings.plain(), monitor=Monitor())
+                if ideal := IDEAL_RATES[name]:
+                    miss = abs(math.log(rate / ideal))
+                    result.status, result.metrics = "ok", {"val/loss": miss, "test/loss": -miss}
+                job.folder.write_result(result)
+                ran.append((name, rate, job.settings.seed))
+                after_job()
+            yield []
 
-        with patch.multiple("skipnorm.cli.train", run_job=job, report=lambda *_: None, print_result=lambda *_: None):
+        with (
+            patch.object(Comparison, "rounds", play),
+            patch.object(ConfigLoaderImpl, "load_sweep_config", compose_once),
+        ):
             command(*COMPARE, *arguments)
         return ran
 

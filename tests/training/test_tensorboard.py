@@ -43,7 +43,9 @@ def test_hparams_filter_by_the_schemes_and_show_what_varies_first(runs):
         for value in column["domainDiscrete"]:
             kept = sessions(events, {"hparam": column["name"], "filterDiscrete": [value]})
             assert set(kept) == {name for name in used if used[name] == value}
-    every_box = [{"hparam": it["name"], "filterDiscrete": it["domainDiscrete"]} for it in columns if "domainDiscrete" in it]
+    every_box = [
+        {"hparam": it["name"], "filterDiscrete": it["domainDiscrete"]} for it in columns if "domainDiscrete" in it
+    ]
     assert set(sessions(events, *every_box)) == set(RUNS)
 
 

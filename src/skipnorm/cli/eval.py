@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from skipnorm.cli.app import run_hydra
 from skipnorm.cli.summary import describe_scores
 from skipnorm.compose import absolute
-from skipnorm.config import DataSettings
+from skipnorm.config import DataSettings, flatten
 from skipnorm.errors import UserError, unknown_key
 from skipnorm.runs import finite
 
@@ -25,9 +25,8 @@ def main() -> None:
 
 def _task(config: DictConfig) -> None:
     plain: Any = OmegaConf.to_container(config, resolve=True)
-    for name, node in plain.items():
-        for key in {f"{name}.{key}" for key in node} - set(KEYS) if isinstance(node, dict) else {name} - set(KEYS):
-            raise unknown_key(key, KEYS)
+    for key in flatten(plain).keys() - KEYS:
+        raise unknown_key(key, KEYS)
     if config.run is None:
         raise UserError("Say what to score: run=<a run folder or a checkpoint>.")
     if config.split not in ("train", "val", "test"):

@@ -1,7 +1,6 @@
 """`train`: fit, then test the best checkpoint."""
 
 import math
-import os
 import shlex
 import sys
 from contextlib import nullcontext, suppress
@@ -9,6 +8,7 @@ from contextlib import nullcontext, suppress
 from hydra.core.hydra_config import HydraConfig
 from hydra.plugins.launcher import Launcher
 from hydra.types import RunMode
+from joblib import cpu_count
 from omegaconf import DictConfig
 
 from skipnorm.cli.app import INTERRUPTED, run_hydra
@@ -100,7 +100,7 @@ class TrainingSweep(Sweep):
     def run_rounds(self, launcher: Launcher) -> None:
         """A comparison's sweeper calls this. A few variants go at a time, so that a stopped one has whole entries."""
         assert self.comparison is not None
-        rounds = self.comparison.rounds(width=max(4, os.cpu_count() or 1))
+        rounds = self.comparison.rounds(width=max(4, cpu_count()))
         with suppress(Interrupted):
             while True:
                 with signals.interruptible():
@@ -116,10 +116,10 @@ class TrainingSweep(Sweep):
         results = [job.outcome() for job in jobs]
         outcomes = zip(jobs, results, strict=True)
         _print_jobs([(job, result) for job, result in outcomes if not self.comparison or result.status != "ok"])
+        path = shlex.quote(str(folder))
+        print(f"\n  folder      {path}\n  curves      tensorboard --logdir {path}")
         if any(result.finished for result in results):
             report([folder.path])
-        path = shlex.quote(str(folder))
-        print(f"  folder      {path}\n  curves      tensorboard --logdir {path}")
         cut_short = self.comparison and signals.stop_requested.is_set()  # its later jobs were never planned
         if cut_short or any(result.status in ("failed", "interrupted") for result in results):
             print(f"  to go on    repeat the command{'' if self.comparison else f' with hydra.sweep.dir={path}'}")

@@ -1,6 +1,5 @@
 """The folder of cached work. What is in it is whole or is made again, and a prepared one may be read-only."""
 
-import errno
 import json
 import shutil
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from skipnorm.errors import UserError
+from skipnorm.errors import UserError, full_disk
 
 VERSION = 2  # raise it when the same files would be read, split or tokenised differently
 
@@ -61,14 +60,8 @@ def build_once(entry: Path, fill: Callable[[Path], None]) -> None:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
-        message = f"Cannot write the token cache ({error}). Set data.cache_dir to another folder."
-        raise full_disk(error, f"{entry.parent}, or set data.cache_dir") or UserError(message) from None
-
-
-def full_disk(error: BaseException, where: str = "the Hugging Face cache, or set HF_HOME") -> UserError | None:
-    if {getattr(cause, "errno", None) for cause in (error, error.__cause__)} & {errno.ENOSPC, errno.EDQUOT}:
-        return UserError(f"The disk is full. Free some space for {where} to a folder on another disk.")
-    return None
+        full = full_disk(error, f" for {entry.parent}, or set data.cache_dir to a folder on another disk")
+        raise UserError(full or f"Cannot write the token cache ({error}). Set another data.cache_dir.") from None
 
 
 def save_array(path: Path, array: np.ndarray) -> None:

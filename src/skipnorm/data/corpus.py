@@ -50,14 +50,8 @@ class Split:
             _release_pages(self.tokens)
         return sequences
 
-    def count_tokens(self, rows: slice | np.ndarray = slice(None)) -> int:
-        return int(np.diff(self.spans[rows]).clip(max=self.max_length).sum())
-
     def select(self, rows: slice | np.ndarray) -> Self:
         return replace(self, spans=self.spans[rows], labels=self.labels[rows])
-
-    def shuffled(self) -> Self:
-        return self.select(np.random.default_rng(0).permutation(len(self)))
 
 
 @dataclass(frozen=True)

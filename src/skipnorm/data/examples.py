@@ -6,8 +6,8 @@ from skipnorm.data.labels import find_classes, number_labels
 from skipnorm.data.sources import Source
 from skipnorm.data.splits import Rows, Texts, cut
 from skipnorm.data.synthetic import LABELS  # which are IMDb's too
-from skipnorm.data.tables import Example, tell
-from skipnorm.errors import UserError
+from skipnorm.data.tables import Example
+from skipnorm.errors import UserError, say
 
 
 def cut_splits(source: Source) -> Texts:
@@ -32,7 +32,7 @@ def uncut_split(source: Source, name: str, classes: list[str]) -> Rows:
     if not (rows := found.get("train" if list(found) == ["train"] else name)):
         others = ", ".join(split for split in found if found[split]) or "none"
         raise UserError(f"{source.name} has no {name} rows to score. Set split to one that has some: {others}.")
-    tell([*source.reader.notes, *(f"left out {count} {reason}" for reason, count in source.left_out.items())])
+    say("note", *source.reader.notes, *(f"left out {count} {reason}" for reason, count in source.left_out.items()))
     return _numbered(source, rows, classes)
 
 

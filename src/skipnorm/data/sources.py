@@ -10,7 +10,7 @@ from skipnorm.components import factory
 from skipnorm.config import DataSettings, digest
 from skipnorm.data import cache, custom, identity, labels, synthetic
 from skipnorm.data.tables import Example, Reader, is_table, kind_of, parquet_rows
-from skipnorm.errors import UserError
+from skipnorm.errors import UserError, full_disk
 
 WAYS_FORWARD = {
     "imdb": "Point data.path or SKIPNORM_IMDB at a folder that holds IMDb, or use data=synthetic.",
@@ -144,7 +144,8 @@ class Source:
             cause = " ".join(str(error).split())
             fixes = (fix for pattern, fix in HUB_FIXES.items() if re.search(pattern, cause))
             fix = next(fixes, WAYS_FORWARD[str(self.data.source)])
-            raise cache.full_disk(error) or UserError(f"Cannot load {self.data.path} ({cause:.300}). {fix}") from error
+            full = full_disk(error, " for the Hugging Face cache, or set HF_HOME to a folder on another disk")
+            raise UserError(full or f"Cannot load {self.data.path} ({cause:.300}). {fix}") from error
         finally:
             datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counted
 

@@ -5,14 +5,13 @@ import csv
 import gzip
 import io
 import json
-import logging
 import lzma
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from skipnorm.errors import UserError, first_line
+from skipnorm.errors import UserError, first_line, say
 
 MOST_CHARACTERS = 4_000_000  # in one text
 HEADER_SEARCH_ROWS = 50
@@ -170,13 +169,8 @@ def read_texts(path: Path, column: str, encoding: str = "utf-8", header: bool = 
     """One text for each record of a table, empty ones included."""
     reader = Reader(column, None, encoding, header, settings=FLAGS)
     texts = [row.text for row in reader.read(path)]
-    tell(reader.notes)
+    say("note", *reader.notes)
     return texts
-
-
-def tell(notes: Iterable[str]) -> None:
-    for note in notes:
-        logging.getLogger(__name__).warning("Note: %s.", note)
 
 
 def example(place: str, text: Any, label: Any = None) -> Example:

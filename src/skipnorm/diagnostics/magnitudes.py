@@ -27,17 +27,13 @@ def precise(tensor: Tensor) -> Tensor:
     return (tensor.cpu() if tensor.is_mps else tensor).double()  # MPS has no float64
 
 
-def peak(tensor: Tensor) -> Tensor:
-    return tensor.abs().amax() if tensor.numel() else tensor.new_zeros(())
-
-
 def true_norm(tensor: Tensor) -> Tensor:
     """‖tensor‖, as a float64 scalar that stays on the device."""
     values = whole(tensor)
     if values.is_complex():
         values = values.abs()
-    if values.dtype == torch.float64:
-        scale = peak(values).nan_to_num(1, 1).clamp(min=torch.finfo(values.dtype).tiny)
+    if values.dtype == torch.float64 and values.numel():
+        scale = values.abs().amax().nan_to_num(1, 1).clamp(min=torch.finfo(values.dtype).tiny)
         return torch.linalg.vector_norm(values / scale) * scale
     if values.is_cpu and values.numel() > PIECE:
         return torch.linalg.vector_norm(torch.stack([true_norm(piece) for piece in values.flatten().split(PIECE)]))

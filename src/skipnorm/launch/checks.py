@@ -3,13 +3,14 @@
 import inspect
 from importlib.util import find_spec
 
-from skipnorm.components import read_choice, target_of
-from skipnorm.config import Settings, TrainerSettings
+from skipnorm.components import Component, read_choice, target_of
+from skipnorm.config import Settings
 from skipnorm.data import sources
 from skipnorm.errors import UserError, unknown_key
 from skipnorm.runs import RunFolder
 
 EXTRAS = {"WandbLogger": "wandb", "MLFlowLogger": "mlflow"}
+WHOLE_WEIGHTS = "needs whole weights, and trainer=fsdp shards them. Use trainer=ddp."
 
 
 def check_model(settings: Settings) -> None:
@@ -37,18 +38,23 @@ def check(settings: Settings) -> None:
         check_optimizer(settings)
     if settings.logger != read_choice("logger", "tensorboard"):
         _check_loggers(settings)
-    callbacks = [target_of(f"callbacks.{name}", callback) for name, callback in settings.callbacks.items()]
-    for kind, (name, callback) in zip(callbacks, settings.callbacks.items(), strict=True):
-        if (
-            settings.model.linear_share
-            and kind.__name__.endswith("WeightAveraging")
-            and callback.get("use_buffers", True)
-        ):
-            raise UserError(
-                f"Averaging would round the hashes of model.linear_share. Add +callbacks.{name}.use_buffers=false."
-            )
+    for name, callback in settings.callbacks.items():
+        _check_callback(name, callback, settings)
     if settings.trainer.strategy == "fsdp":
-        _check_sharding(settings.trainer, [target_of("optimizer", settings.optimizer), *callbacks])
+        _check_sharding(settings)
+
+
+def _check_callback(name: str, callback: Component, settings: Settings) -> None:
+    from lightning.pytorch.callbacks import WeightAveraging
+
+    if WeightAveraging not in getattr(target_of(f"callbacks.{name}", callback), "__mro__", ()):
+        return
+    if settings.trainer.strategy == "fsdp":
+        raise UserError(f"WeightAveraging {WHOLE_WEIGHTS}")
+    if settings.model.linear_share and callback.get("use_buffers", True):
+        raise UserError(
+            f"Averaging would round the hashes of model.linear_share. Add +callbacks.{name}.use_buffers=false."
+        )
 
 
 def _check_loggers(settings: Settings) -> None:
@@ -62,12 +68,11 @@ def _check_loggers(settings: Settings) -> None:
         raise unknown_key(f"logger.{key}", options)
 
 
-def _check_sharding(trainer: TrainerSettings, parts: list[type]) -> None:
-    if trainer.precision.startswith(("16", "64")):
-        raise UserError(f"trainer=fsdp cannot run with trainer.precision={trainer.precision}. Use bf16-mixed or 32.")
-    for part in parts:
-        if part.__name__.endswith(("Muon", "WeightAveraging")):
-            raise UserError(f"{part.__name__} needs whole weights, and trainer=fsdp shards them. Use trainer=ddp.")
+def _check_sharding(settings: Settings) -> None:
+    if (precision := settings.trainer.precision).startswith(("16", "64")):
+        raise UserError(f"trainer=fsdp cannot run with trainer.precision={precision}. Use bf16-mixed or 32.")
+    if target_of("optimizer", settings.optimizer).__name__.endswith("Muon"):  # ours, torch's, and other packages'
+        raise UserError(f"Muon {WHOLE_WEIGHTS}")
 
 
 def require_resumable(settings: Settings, folder: RunFolder) -> str:

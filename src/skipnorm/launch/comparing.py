@@ -21,37 +21,29 @@ SCHEME_KEYS = ("model=", "norm=", "norm.", "residual=", "residual.", "model.plac
 
 
 class Comparison:
-    """The variants, each checked as one job. `jobs` grows as the rounds are planned."""
+    """Checks each variant as one job, and names the sweep's folder. `jobs` grows as the rounds are planned."""
 
     def __init__(self, sweep: DictConfig) -> None:
         typed = {override.key_or_group: override for override in sweeps.overrides_of(sweep)}
         seeds, rates = (sweeps.grid([typed.pop(key)]) if key in typed else [] for key in (SEED, RATE))
-        shared = sweeps.grid([override for key, override in typed.items() if key != "variants"])
-        variants = _variants(shared, sweep.get("variants"))
-        keys = dict.fromkeys(key for variant in variants for key in variant)
+        variants = _variants(sweeps.grid([typed[key] for key in typed if key != "variants"]), sweep.get("variants"))
+        keys = dict.fromkeys(key for variant in variants for key in variant if key not in (RATE, SEED))
         varied = [key for key in keys if len({variant.get(key) for variant in variants}) > 1]
-        self.planner = sweeps.Planner(sweep, list(dict.fromkeys([*varied, RATE, SEED])), check)
+        self.planner = sweeps.Planner(sweep, [*varied, RATE, SEED], check)
 
         centre = rates[0] if len(rates) == 1 else {}
-        planned = [self.planner.job(centre | variant | {SEED: str(TUNING_SEED)}) for variant in variants]
-        distinct: dict[str, PlannedJob] = {}
-        for job in planned:  # an entry of a list may be what the baseline already is
-            distinct.setdefault(digest(job.settings.identity() if job.settings else job.overrides), job)
-        self.variants = sweeps.runnable(list(distinct.values()))
-        if len(self.variants) < 2:
-            raise UserError("There is nothing to compare. Name variants, such as residual=add,gated or norm=layer,rms.")
-
+        self.variants = _distinct([self.planner.job(centre | each | {SEED: str(TUNING_SEED)}) for each in variants])
         first = next(variant for variant in self.variants if variant.settings)
         self.seeds = sorted({self._settings(first, seed).seed for seed in seeds}) or FRESH_SEEDS
         self.rates = sorted({self._settings(first, rate).optim.lr for rate in rates})
         self.jobs: list[PlannedJob] = []
 
         # The same command finds its folder again, also with more seeds or on other devices. Any other gets its own.
-        lines = sorted(str(it.input_line) for key, it in typed.items() if role(overridden_key(key)) != Role.CIRCUMSTANCE)
-        mark = digest(sweeps.job_digest(self._settings(first, {}), {}), lines, self.rates)[:6]
+        lines = {str(typed[key].input_line) for key in typed if role(overridden_key(key)) != Role.CIRCUMSTANCE}
+        mark = digest(sweeps.job_digest(self._settings(first, {}), {}), sorted(lines), self.rates)[:6]
+        values = (variant[key] for key in varied for variant in variants if key in variant)
         choices = sweep.hydra.runtime.choices
-        values = dict.fromkeys(value for variant in variants for key, value in variant.items() if key in varied)
-        name = "-".join([choices.task, *([] if sweep.get("variants") else values)])
+        name = "-".join([choices.task, *dict.fromkeys(() if sweep.get("variants") else values)])
         register_resolvers(unnamed_sweep=f"{slug(choices.experiment or 'compare')}/{slug(name)[:60]}_{mark}")
 
     def _settings(self, variant: PlannedJob, changes: dict[str, str]) -> Settings:
@@ -63,13 +55,11 @@ class Comparison:
     def rounds(self, width: int) -> Iterator[list[PlannedJob]]:
         """Each holds the next jobs of the first `width` unfinished variants. Run it before asking for another."""
         courses = [self._course(variant) for variant in self.variants]
+        usual = len(self.variants) * (max(3, len(self.rates)) + len(self.seeds))
         while stages := list(islice(filter(None, (next(course, None) for course in courses)), width)):
-            jobs = [job for stage in stages for job in stage]
-            say("round", f"{len(jobs)} jobs, after {len(self.jobs) - len(jobs)} of about {self._expected()}")
+            jobs, planned = [job for stage in stages for job in stage], len(self.jobs)
+            say("round", f"jobs {planned - len(jobs) + 1} to {planned} of about {max(planned, usual)}")
             yield jobs
-
-    def _expected(self) -> int:
-        return max(len(self.jobs), len(self.variants) * (max(3, len(self.rates)) + len(self.seeds)))
 
     def _course(self, variant: PlannedJob) -> Iterator[list[PlannedJob]]:
         """One variant's jobs, stage by stage. It ends early if a job of the tuning does not finish."""
@@ -110,6 +100,16 @@ def _variants(grid: list[dict[str, str]], listed: object) -> list[dict[str, str]
         raise UserError("""variants must be a list. Write it as: 'variants=["norm=rms","model=postnorm norm=rms"]'""")
     changes = [change for entry in listed for change in sweeps.grid(sweeps.parse(str(entry).split()))]
     return [shared | change for change in [{}, *changes] for shared in grid]
+
+
+def _distinct(variants: list[PlannedJob]) -> list[PlannedJob]:
+    """A listed change may be what the baseline already is."""
+    firsts: dict[str, PlannedJob] = {}
+    for variant in variants:
+        firsts.setdefault(digest(variant.settings.identity() if variant.settings else variant.overrides), variant)
+    if len(distinct := sweeps.runnable(list(firsts.values()))) < 2:
+        raise UserError("There is nothing to compare. Name variants, such as residual=add,gated or norm=layer,rms.")
+    return distinct
 
 
 def _beyond_the_edge(rates: list[float], best: float | None) -> list[float]:

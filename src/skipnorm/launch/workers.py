@@ -14,6 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from joblib import cpu_count
+
 from skipnorm.config import Settings
 from skipnorm.launch import cluster, hardware, signals
 from skipnorm.runs import Result, RunFolder
@@ -23,7 +25,7 @@ GRACE_SECONDS = 10  # for the others to end by themselves, once one worker has f
 
 def run_in_workers(settings: Settings, folder: RunFolder, precision: str) -> Result:
     per_node, nodes = hardware.local_devices(settings.trainer), settings.trainer.num_nodes
-    shared = {"OMP_NUM_THREADS": str(max(1, hardware.cores() // per_node)), **os.environ, **_meeting_point(nodes)}
+    shared = {"OMP_NUM_THREADS": str(max(1, cpu_count() // per_node)), **os.environ, **_meeting_point(nodes)}
     shared["PYTHONPATH"] = os.pathsep.join(sys.path)  # a user's own schemes must be importable there too
     signals.allow_interruption(False)
     with TemporaryDirectory() as scratch:

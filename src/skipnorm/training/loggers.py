@@ -91,7 +91,9 @@ def _columns(settings: Settings) -> dict[str, Any]:
     main = ("model.depth", "optim.lr", "choices.model", "choices.norm", "choices.residual", "seed")
     columns = {key.rpartition(".")[2]: keys.pop(key) for key in main}
     # TensorBoard sorts by name, and the prefix puts the others after these.
-    return columns | {f"setting/{key.removeprefix('choices.')}": "null" if it is None else it for key, it in keys.items()}
+    return columns | {
+        f"setting/{key.removeprefix('choices.')}": "null" if it is None else it for key, it in keys.items()
+    }
 
 
 def _csv_rows(path: Path, before_step: int) -> list[dict[str, Any]]:

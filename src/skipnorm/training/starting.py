@@ -64,8 +64,7 @@ def announce(data: TextDataModule, trainer: Trainer, notes: list[str]) -> None:
     corpus, machine = data.corpus, devices.describe(trainer.strategy.root_device.type)
     left_out = ", ".join(f"{count:,} {reason}" for reason, count in corpus.left_out.items())
     say("data", f"{data.task.describe_data(corpus)}; left out: {left_out or 'none'}")
-    if notes := [*corpus.notes, *notes]:
-        say("note", "; ".join(notes))
+    say("note", *corpus.notes, *notes)
     threads = f", threads: {machine['threads']}" if machine["accelerator"] == "cpu" else ""
     say(
         "device", f"{trainer.world_size} x {machine['accelerator']} ({machine['device']}{threads}), {trainer.precision}"
