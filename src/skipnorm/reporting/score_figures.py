@@ -65,7 +65,7 @@ def cost(comparison: Comparison, styles: Styles) -> Figure:
             place = str(comparison.verdicts.index(verdict) + 1)
             axes.annotate(place, (seconds, score.mean), (5, 2), textcoords="offset points", fontsize="x-small")
             means.append(score.mean)
-    axes.set(xlabel="seconds of training", ylabel=title(metric))
+    axes.set(xlabel="seconds of training", ylabel=title(metric), xlim=(0, 1.05 * axes.get_xlim()[1]))
     _zoom(axes, means)
     in_units(axes.yaxis, metric)
     axes.grid(alpha=0.3)
