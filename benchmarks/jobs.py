@@ -41,6 +41,14 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
+def shuffled(split: Split) -> Split:
+    return split.select(np.random.default_rng(0).permutation(len(split)))
+
+
+def count_tokens(split: Split) -> int:
+    return int(np.diff(split.spans).clip(max=split.max_length).sum())
+
+
 @dataclass
 class Sample:
     """The examples of one round, which all contestants get. Each turn takes others.
@@ -94,7 +102,7 @@ class Sample:
     @cached_property
     def texts(self) -> list[str]:
         """The evaluation's examples as text, for `predict`."""
-        test = self.corpus.test.shuffled()
+        test = shuffled(self.corpus.test)
         return self.corpus.tokenizer.decode_batch([ids.tolist() for ids in test.sequences(slice(None))], False)
 
 
@@ -132,7 +140,7 @@ def time_skipnorm(settings: Settings, sample: Sample) -> dict[str, float]:
     if sample.data.task.fixed_shape:
         changes["trainer.limit_test_batches"] = math.prod(sample.scored) // settings.data.batch_size
     else:
-        corpus = replace(corpus, test=corpus.test.shuffled())
+        corpus = replace(corpus, test=shuffled(corpus.test))
     settings, every = settings.changed(changes), settings.diagnostics.profile_every
     with (
         TemporaryDirectory() as folder,
@@ -151,7 +159,7 @@ def time_skipnorm(settings: Settings, sample: Sample) -> dict[str, float]:
             predictor, texts = Predictor(folder, device.type), sample.texts
             start = clock(device)
             predictor.predict(texts)
-            stopwatch.speeds["predict"] = corpus.test.count_tokens() / (clock(device) - start)
+            stopwatch.speeds["predict"] = count_tokens(corpus.test) / (clock(device) - start)
     return stopwatch.speeds
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.jobs import Sample, clock, device_of
+from benchmarks.jobs import Sample, clock, count_tokens, device_of
 from skipnorm.data.batches import NO_TARGET, Example
 from skipnorm.data.tokenizer import encode, truncate
 from skipnorm.training.acceleration import keep_freed_memory
@@ -117,7 +117,7 @@ class Contestant:
             )
         if not self.fixed_shape and self.peer.tuned:
             work = partial(self._predict, sample, sample.texts)
-            speeds["predict"] = sample.corpus.test.count_tokens() / self._best_seconds(work, "predict")
+            speeds["predict"] = count_tokens(sample.corpus.test) / self._best_seconds(work, "predict")
         return speeds
 
     def _best_seconds(self, work, stage: str) -> float:

@@ -17,6 +17,7 @@ from skipnorm.errors import say
 from skipnorm.kernels.cpu_attention import rotary_turns
 from skipnorm.kernels.launch import has_kernels, parts_for
 from skipnorm.kernels.layers import NOTHING, Layer, run_layers
+from skipnorm.kernels.vectors import FEATURES
 from skipnorm.model.block import Block, Gain, Sublayer, UpdateDropout
 from skipnorm.model.branches import Attention, FeedForward
 from skipnorm.model.norms import LayerNorm, NoNorm, RMSNorm
@@ -24,7 +25,8 @@ from skipnorm.model.residuals import Handed
 from skipnorm.model.residuals.skips import Add
 from skipnorm.packing import Layout
 
-MOST_WEIGHTS = 2**18  # in one matrix. Beyond the cache, the library's product is faster
+# In one matrix. Beyond the cache the library's product is faster; and on other CPUs, wherever arithmetic dominates.
+MOST_WEIGHTS = 2**18 if "+avx2" in FEATURES else 2**12
 ABSENT, NO_NORM = {nn.Identity, NoNorm}, Layer()
 # What the kernel stands in for, and a digest of that code. Update it only if the kernel still computes the same.
 METHODS = ("forward", "run_branch", "run_norm", "start", "read", "write", "finish")
