@@ -35,7 +35,7 @@ def compare(tmp_path, monkeypatch):
         ran = []
 
         def play(comparison, width):
-            for job in chain.from_iterable(rounds(comparison, width)):
+            for job in chain.from_iterable(rounds(comparison, width=2)):
                 name, rate = job.settings.choices.residual, job.settings.optim.lr
                 result = Result("diverged", job.settings.plain(), monitor=Monitor())
                 if ideal := IDEAL_RATES[name]:
@@ -63,6 +63,7 @@ def test_each_variant_is_tuned_on_validation_and_then_runs_fresh_seeds(compare):
         "gated": [(0.0015, 0), (0.003, 0), (0.006, 0), (0.012, 0), (0.024, 0), (0.024, 1)],
         "none": [(0.0015, 0), (0.003, 0), (0.006, 0), (0.00075, 0), (0.000375, 0)],
     }
+    assert ran.index(("scaled", 0.006, 1)) < ran.index(("none", 0.0015, 0))  # two variants at a time
 
 
 def test_a_comparison_goes_on_in_its_own_folder_and_another_gets_a_new_one(compare, tmp_path):

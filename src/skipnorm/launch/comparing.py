@@ -11,13 +11,14 @@ from skipnorm.launch import sweeps
 from skipnorm.launch.checks import check
 from skipnorm.launch.folders import register_resolvers, slug
 from skipnorm.launch.sweeps import PlannedJob
+from skipnorm.reporting.baseline import PLAIN_CHOICES
 from skipnorm.reporting.tuning import best_rate
 
 RATE, SEED = "optim.lr", "seed"
 TUNING_SEED, FRESH_SEEDS = 0, (1, 2, 3)
 FACTOR = 2  # between neighbouring rates
 MOST_EXTRA_RATES = 2
-SCHEME_KEYS = ("model=", "norm=", "norm.", "residual=", "residual.", "model.placement.")
+SCHEME_OPTIONS = ("model.placement.", "norm.", "residual.", "optimizer.")
 
 
 class Comparison:
@@ -93,9 +94,12 @@ class Comparison:
 
 def _variants(grid: list[dict[str, str]], listed: object) -> list[dict[str, str]]:
     """The typed grid, and each listed change from it. A scheme that is typed alone meets the plain one."""
+    if not listed and len(grid) > 1:
+        return grid
     if not listed:
-        plain = {key: value for key, value in grid[0].items() if not f"{key.lstrip('+')}=".startswith(SCHEME_KEYS)}
-        return grid if len(grid) > 1 else [plain, *grid]
+        rest = {key: value for key, value in grid[0].items() if not key.lstrip("+").startswith(SCHEME_OPTIONS)}
+        chosen = {key for key, value in rest.items() if not value.startswith("{")}  # model={depth:2} is no choice
+        return [rest | {group: PLAIN_CHOICES[group] for group in chosen & PLAIN_CHOICES.keys()}, *grid]
     if not isinstance(listed, ListConfig):
         raise UserError("""variants must be a list. Write it as: 'variants=["norm=rms","model=postnorm norm=rms"]'""")
     changes = [change for entry in listed for change in sweeps.grid(sweeps.parse(str(entry).split()))]
