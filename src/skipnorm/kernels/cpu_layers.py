@@ -58,9 +58,9 @@ def backward(
     causal: int,
 ) -> None:
     """Layers take turns to write into the two `d_xs`. A part's row of `d_weights` has all weights' places in order."""
-    (sequences, longest), width, end = _share(offsets, part, parts), d.shape[1], d_weights[part, -1:]
+    (sequences, longest), width = _share(offsets, part, parts), d.shape[1]
     normed, d_normed, d_kept = zeros(longest, width), zeros(longest, width), zeros(longest, table[:, -1].max())
-    place = np.int64(end.ctypes.data) + 4
+    place = int(np.int64(d_weights[part].ctypes.data)) + d_weights[part].nbytes
     for layer in range(len(table) - 1, -1, -1):
         x_at, kept_at, mask_at, w1, _, w2, _, gain_at, bias_at, size, heads, skip, columns = table[layer]
         x, kept, mask = at(x_at, len(d), width), at(kept_at, len(d), columns), at(mask_at, len(d), width)

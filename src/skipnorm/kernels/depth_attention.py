@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from skipnorm.kernels.launch import has_kernels, launch, parts_for, share
 from skipnorm.kernels.matrices import LOG2_E, dot, softmax, softmax_backward, zeros
-from skipnorm.kernels.vectors import LANES, Array, load, pointer, root, splat, store
+from skipnorm.kernels.vectors import LANES, Array, inverse_root, load, pointer, splat, store
 
 
 def attend_over_depth(query: Tensor, sources: Sequence[Tensor], eps: float) -> Tensor:
@@ -49,7 +49,9 @@ class _DepthAttention(torch.autograd.Function):
         gradient = gradient.contiguous()
         d_query = query.new_zeros(parts_for(len(gradient)), len(query))
         d_sources = [torch.empty_like(source) for source in sources]
-        launch(_backward, len(d_query), d_query, _addresses(d_sources), gradient, table, query[None], _addresses(sources))
+        launch(
+            _backward, len(d_query), d_query, _addresses(d_sources), gradient, table, query[None], _addresses(sources)
+        )
         return None, d_query.sum(0), *d_sources
 
 
@@ -61,7 +63,7 @@ def _forward(part: int, parts: int, out: Array, table: Array, query: Array, sour
             x = carray(pointer(sources[i]), out.shape)[rows]
             for t in range(len(x)):
                 scales[i, t], scores[i, t] = dot(x, t, x, t), dot(x, t, query, 0)
-            store(scales, i, 0, splat(1) / root(load(scales, i, 0) / x.shape[1] + eps))
+            store(scales, i, 0, inverse_root(load(scales, i, 0) / x.shape[1] + eps))
             store(scores, i, 0, load(scores, i, 0) * load(scales, i, 0))
             store(weights, i, 0, load(scores, i, 0) * LOG2_E)
         softmax(weights)

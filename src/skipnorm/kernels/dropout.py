@@ -22,6 +22,6 @@ def dropout_mask(x: Tensor, rate: float) -> Tensor:
     seed = int(torch.randint(2**62, ()))  # so torch.manual_seed still decides the mask
     draws = np.random.SFC64(seed).random_raw(-(-x.numel() // 4)).view(np.uint16)[: x.numel()]
     dropped = min(round(rate * LEVELS), LEVELS - 1)
-    mask = (draws >= dropped).view(np.uint8).astype(np.float64 if x.dtype == torch.float64 else np.float32)
+    mask: np.ndarray = (draws >= dropped).view(np.uint8).astype(np.float64 if x.dtype == torch.float64 else np.float32)
     mask *= LEVELS / (LEVELS - dropped)
     return torch.from_numpy(mask.reshape(x.shape))

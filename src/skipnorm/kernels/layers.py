@@ -61,7 +61,8 @@ class _Layers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: tuple, x: Tensor, *weights: Tensor) -> Tensor:
         (parts, layers, training, options), (rows, width) = plan, x.shape
-        ctx.plan, ctx.sizes, tensors = plan, [], []
+        ctx.plan, ctx.sizes = plan, []
+        tensors: list[Tensor] = []
         for i, layer in enumerate(layers):
             size = layer.linear[1].numel()
             columns = padded(size) + (padded(width) if layer.heads else 0) + 16  # a cache line for the norm's moments

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from skipnorm.kernels.launch import differentiable, has_kernels, parts_for, share
 from skipnorm.kernels.matrices import dot, zeros
-from skipnorm.kernels.vectors import LANES, Array, Vector, inline, jit, load, splat, store
+from skipnorm.kernels.vectors import LANES, Array, Vector, inline, leaf, load, splat, store
 
 
 def mix_streams(matrices: Tensor, streams: Tensor) -> Tensor:
@@ -93,10 +93,9 @@ def _line(history: Array, step: int, line: int, n: int) -> tuple[range, Vector]:
     return cells, splat(1) / sums
 
 
-@jit
-def _normalise(matrices: Array, token: int, n: int, steps: int) -> Array:
+@leaf
+def _normalise(history: Array, matrices: Array, token: int, n: int, steps: int) -> None:
     """The matrices of LANES tokens, before the first step and after each."""
-    history = zeros((steps + 1) * n * n, LANES)
     for cell in range(n * n):
         store(history, cell, 0, load(matrices, cell, token))
     for step in range(steps):
@@ -104,19 +103,20 @@ def _normalise(matrices: Array, token: int, n: int, steps: int) -> Array:
             cells, factor = _line(history, step, line, n)
             for cell in cells:
                 store(history, (step + 1) * n * n + cell, 0, load(history, step * n * n + cell, 0) * factor)
-    return history
 
 
 def _sinkhorn_forward(part: int, parts: int, out: Array, matrices: Array, n: int, steps: int) -> None:
+    history = zeros((steps + 1) * n * n, LANES)
     for token in share(out.shape[1], part, parts, LANES):
-        history = _normalise(matrices, token, n, steps)
+        _normalise(history, matrices, token, n, steps)
         for cell in range(n * n):
             store(out, cell, token, load(history, steps * n * n + cell, 0))
 
 
 def _sinkhorn_backward(part: int, parts: int, d_in: Array, d: Array, matrices: Array, n: int, steps: int) -> None:
+    history = zeros((steps + 1) * n * n, LANES)
     for token in share(d.shape[1], part, parts, LANES):
-        history = _normalise(matrices, token, n, steps)
+        _normalise(history, matrices, token, n, steps)
         for cell in range(n * n):
             store(d_in, cell, token, load(d, cell, token))
         for step in range(steps - 1, -1, -1):

@@ -88,7 +88,9 @@ where_positive = _instruction(  # x, or 0 where y ≤ 0
 )
 registers = _instruction(types.CPointer(_vector)(), lambda b: cgutils.alloca_once(b, _FLOATS, size=8))
 pointer = _instruction(types.CPointer(types.float32)(_index), lambda b, x: b.inttoptr(x, ir.FloatType().as_pointer()))
-root = _instruction(_vector(_vector), lambda b, x: _call(b, f"sqrt.v{LANES}f32", _FLOATS, x))
+inverse_root = _instruction(
+    _vector(_vector), lambda b, x: b.fdiv(_FLOATS(1.0), _call(b, f"sqrt.v{LANES}f32", _FLOATS, x))
+)
 increment = _instruction(  # add 1 to a word that threads share, and give what it held
     _index(types.CPointer(_index), _index), lambda b, p, i: b.atomic_rmw("add", b.gep(p, [i]), i.type(1), "monotonic")
 )

@@ -51,7 +51,7 @@ def _is_known(*codes: Any) -> bool:
 
 class FusedSublayer(Sublayer):
     def run_branch(self, x: Tensor, layout: Layout, handed: Handed) -> tuple[Tensor, Handed]:
-        parts = self._modules
+        parts: Any = self._modules
         norm, gain, branch = parts["norm_before"], parts["input_gain"], parts["branch"]
         if not _suits(x, layout) or not _are_plain(branch):
             return super().run_branch(x, layout, handed)
