@@ -6,7 +6,8 @@ Anything else runs as written. Parts are looked up in a module's own dictionarie
 
 import inspect
 from functools import cache
-from pathlib import Path
+from operator import itemgetter
+from types import CodeType
 from typing import Any
 
 import torch
@@ -36,14 +37,16 @@ KNOWN_CODE = "9b17fd30ad7d9255"
 
 def is_unedited(encoder: type) -> bool:
     """Whoever changes a formula in place must get that formula, and not the kernel's."""
-    methods = (getattr(kind, name, None) for kind in (encoder, *CLASSES) for name in METHODS)
-    return _is_known(*(getattr(method, "__code__", None) for method in methods))
+    methods = (getattr(kind, name) for kind in (encoder, *CLASSES) for name in METHODS if hasattr(kind, name))
+    return _is_known(*(method.__code__ for method in methods if not method.__module__.startswith("torch.")))
 
 
 @cache
-def _is_known(*codes: Any) -> bool:
-    ours = (code for code in codes if code and "torch" not in Path(code.co_filename).parts)
-    found = digest(*map(inspect.getsource, ours))
+def _is_known(*codes: CodeType) -> bool:
+    try:
+        found = digest(*map(inspect.getsource, codes))
+    except OSError:  # it was typed at a prompt
+        found = "unreadable"
     if found != KNOWN_CODE:
         say("note", f"The model's code has been edited (it is now {found}), so it runs without the fused CPU kernel.")
     return found == KNOWN_CODE
@@ -66,6 +69,10 @@ class FusedSublayer(Sublayer):
         return _run(x, [layer], layout, set()) if layer else norm(x)
 
 
+_PLAIN, _ATTACHED = {*CLASSES, FusedSublayer, nn.Linear, nn.Identity}, {*METHODS, "_compiled_call_impl"}
+_hooks = itemgetter("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
 def fused_blocks(blocks: Any, x: Tensor, layout: Layout) -> Tensor | None:
     """All blocks in one call, if each sublayer is N(x + dropout(F(N(x)))) with or without either N. Otherwise None."""
     if not _suits(x, layout) or not _are_plain(*blocks):
@@ -77,30 +84,18 @@ def fused_blocks(blocks: Any, x: Tensor, layout: Layout) -> Tensor | None:
             return None
         before, after, drop = _norm(parts["norm_before"], x), _norm(parts["norm_after_merge"], x), parts["drop"]
         layer, rate = before and _branch(parts["branch"], before, x), drop.rate * drop.training
-        unscaled = parts["skip"].gain == parts["into_branch"].gain == 1 and not (drop.training and drop.sequence_rate)
-        if not (
-            layer and after and unscaled and {type(parts["input_gain"]), type(parts["norm_after_branch"])} <= ABSENT
-        ):
+        unscaled = parts["skip"].gain == parts["into_branch"].gain == 1 and type(parts["input_gain"]) in ABSENT
+        as_it_is = type(parts["norm_after_branch"]) in ABSENT and not (drop.training and drop.sequence_rate)
+        if not (layer and after and unscaled and as_it_is):
             return None
         layers += [layer._replace(dropout=rate, skip=True), *[after] * (after is not NO_NORM)]
         attentions |= _attention_of(parts["branch"])
     return _run(x, layers, layout, attentions) if len(attentions) == 1 else None
 
 
-_PLAIN = {*CLASSES, FusedSublayer, nn.Linear, nn.Identity}
-_ATTACHED = {*METHODS, "_compiled_call_impl"}
-
-
 def _are_plain(*modules: Any) -> bool:
     """Of known classes, and with nothing attached: no hook, no compiler, and no method of their own."""
-    for module in modules:
-        own = vars(module)
-        hooked = (
-            own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
-        )
-        if hooked or type(module) not in _PLAIN or not _ATTACHED.isdisjoint(own):
-            return False
-    return True
+    return all(type(m) in _PLAIN and not any(_hooks(vars(m))) and vars(m).keys().isdisjoint(_ATTACHED) for m in modules)
 
 
 def _suits(x: Tensor, layout: Layout) -> bool:
