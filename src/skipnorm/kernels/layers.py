@@ -51,8 +51,8 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     if not has_kernels(x, gain) or x.shape[-1:] != gain.shape:
         return F.rms_norm(x, gain.shape, gain, eps)
     rows = x.reshape(-1, len(gain))
-    shares = torch.from_numpy(np.linspace(0, len(rows), parts_for(len(rows)) + 1, dtype=np.int32))
-    return run_layers(rows, [Layer(norm=(gain.contiguous(), NOTHING), eps=eps)], shares).view(x.shape)
+    pieces = torch.from_numpy(np.linspace(0, len(rows), len(rows) // 64 + 2, dtype=np.int32))  # as if sequences
+    return run_layers(rows, [Layer(norm=(gain.contiguous(), NOTHING), eps=eps)], pieces).view(x.shape)
 
 
 class _Layers(torch.autograd.Function):
