@@ -23,6 +23,9 @@ class _MultiStream(Residual):
     """X ← H_res·X + H_postᵀ·F(H_pre·X). X starts as copies of the embedding, and ends as their sum."""
 
     additive_skip = True
+    bias_pre: Tensor
+    bias_post: Tensor
+    bias_res: Tensor
 
     def __init__(self, site: Site, streams: int) -> None:
         super().__init__(site)
@@ -33,6 +36,15 @@ class _MultiStream(Residual):
     @abstractmethod
     def mixers(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """H_pre and H_post, each n × tokens, and H_res, n × n × tokens."""
+
+    def affine(self, dynamic: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """s·dynamic + B for all three at once, from (2 + n) × n × tokens."""
+        scales = torch.cat([self.scales[:2], self.scales[2:].expand(self.streams)])
+        biases = torch.cat([self.bias_pre[None], self.bias_post[None], self.bias_res])
+        pre, post, res = torch.addcmul(biases[..., None], scales[:, None, None], dynamic.contiguous()).split(
+            [1, 1, self.streams]
+        )
+        return pre.squeeze(0), post.squeeze(0), res
 
     def start(self, embedded: Tensor) -> Stream:
         return Stream(embedded[:, None].repeat(1, self.streams, 1))
@@ -64,12 +76,7 @@ class HyperConnections(_MultiStream):
 
     def mixers(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dynamic = torch.tanh(normed_projection(streams.flatten(0, 1), self.theta, EPS))
-        pre, post, res = dynamic.unflatten(1, streams.shape[:2]).mT.contiguous().split([1, 1, self.streams])
-        return (
-            self.scales[0] * pre.squeeze(0) + self.bias_pre[:, None],
-            self.scales[1] * post.squeeze(0) + self.bias_post[:, None],
-            self.scales[2] * res + self.bias_res[..., None],
-        )
+        return self.affine(dynamic.unflatten(1, streams.shape[:2]).mT)
 
 
 class ManifoldHyperConnections(_MultiStream):
@@ -88,12 +95,8 @@ class ManifoldHyperConnections(_MultiStream):
         self.bias_res = nn.Parameter(4 * torch.eye(streams))
 
     def mixers(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        n = self.streams
-        pre, post, res = normed_projection(streams.flatten(1), self.phi, EPS).split([n, n, n * n])
-        logits = self.scales[2] * res.unflatten(0, (n, n)) + self.bias_res[..., None]
-        return (
-            torch.sigmoid(self.scales[0] * pre + self.bias_pre[:, None]),
-            2 * torch.sigmoid(self.scales[1] * post + self.bias_post[:, None]),
-            # softmax is exp scaled per column, which Sinkhorn undoes, and it cannot overflow.
-            sinkhorn(logits.softmax(0), self.rounds),
+        pre, post, res = self.affine(
+            normed_projection(streams.flatten(1), self.phi, EPS).unflatten(0, (2 + self.streams, -1))
         )
+        # softmax is exp scaled per column, which Sinkhorn undoes, and it cannot overflow.
+        return torch.sigmoid(pre), 2 * torch.sigmoid(post), sinkhorn(res.softmax(0), self.rounds)
