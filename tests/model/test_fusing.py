@@ -51,7 +51,7 @@ def kernel_calls(model):
 def test_fused_and_plain_modules_agree(options):
     fused, plain = encoder(**options), encoder(**options, fused=False)
     assert kernel_calls(plain) == 0
-    assert (kernel_calls(fused) == 1) == (options in WHOLE), "if block.py or a branch was edited, see KNOWN_CODE"
+    assert kernel_calls(fused) == 1 or options in IN_PART, "if block.py or a branch was edited, see KNOWN_CODE"
     torch.testing.assert_close(passes(fused), passes(plain), atol=1e-4, rtol=1e-4)
 
 

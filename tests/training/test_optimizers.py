@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from skipnorm.training.optimizers import build_optimizer
+from skipnorm.training.optimizers import build_optimizer, clip_norm
 from tests.helpers import scalars, train, untrained, weights
 
 SGD = ["optimizer=sgd", "optimizer.momentum=0", "optim.lr=1", "optim.embedding_lr=1", "optim.weight_decay=0"]
@@ -66,3 +66,14 @@ def test_muon_is_torchs_muon_on_the_blocks_matrices_and_adamw_on_the_rest():
             for optimizer in optimizers:
                 optimizer.step()
     torch.testing.assert_close(module.state_dict(), twin.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("limit", [0.5, 1e4])
+def test_clipping_is_torchs(limit):
+    ours, theirs = ([torch.nn.Parameter(torch.zeros(size)) for size in (3, 2**20 + 1, 2)] for _ in range(2))
+    for one, other in zip(ours[:2], theirs, strict=False):  # the last has no gradient
+        one.grad = torch.randn_like(one)
+        other.grad = one.grad.clone()
+    clip_norm(ours, limit)
+    torch.nn.utils.clip_grad_norm_(theirs, limit)
+    torch.testing.assert_close([one.grad for one in ours], [other.grad for other in theirs], atol=0, rtol=1e-4)

@@ -65,13 +65,13 @@ class Sublayer(nn.Module):
     def forward(self, stream: Stream, layout: Layout) -> Stream:
         handed = stream.handed
         x, stream = self.residual.read(stream)
-        update, handed_on = self.run_branch(self.into_branch(x), layout, handed)
-        update = self.drop(self.norm_after_branch(update), layout)
+        update, handed_on = self.make_update(self.into_branch(x), layout, handed)
         stream = self.residual.write(stream.map(self.skip), update)
         return Stream(self.run_norm(stream.current, layout), stream.memory, handed | handed_on)
 
-    def run_branch(self, x: Tensor, layout: Layout, handed: Handed) -> tuple[Tensor, Handed]:
-        return self.branch(self.input_gain(self.norm_before(x)), layout, handed)
+    def make_update(self, x: Tensor, layout: Layout, handed: Handed) -> tuple[Tensor, Handed]:
+        update, handed_on = self.branch(self.input_gain(self.norm_before(x)), layout, handed)
+        return self.drop(self.norm_after_branch(update), layout), handed_on
 
     def run_norm(self, x: Tensor, layout: Layout) -> Tensor:
         return self.norm_after_merge(x)

@@ -30,9 +30,9 @@ from skipnorm.packing import Layout
 MOST_WEIGHTS = 2**18 if "+avx2" in FEATURES else 2**12
 ABSENT, NO_NORM = {nn.Identity, NoNorm}, Layer()
 # What the kernel stands in for, and a digest of that code. Update it only if the kernel still computes the same.
-METHODS = ("forward", "run_branch", "run_norm", "start", "read", "write", "finish")
+METHODS = ("forward", "make_update", "run_norm", "start", "read", "write", "finish")
 CLASSES = (Block, Sublayer, Gain, UpdateDropout, Attention, FeedForward, LayerNorm, RMSNorm, NoNorm, Add)
-KNOWN_CODE = "9b17fd30ad7d9255"
+KNOWN_CODE = "a8c1e1d91fd1530b"
 
 
 def is_unedited(encoder: type) -> bool:
@@ -53,15 +53,16 @@ def _is_known(*codes: CodeType) -> bool:
 
 
 class FusedSublayer(Sublayer):
-    def run_branch(self, x: Tensor, layout: Layout, handed: Handed) -> tuple[Tensor, Handed]:
+    def make_update(self, x: Tensor, layout: Layout, handed: Handed) -> tuple[Tensor, Handed]:
         parts: Any = self._modules
         norm, gain, branch = parts["norm_before"], parts["input_gain"], parts["branch"]
-        if not _suits(x, layout) or not _are_plain(branch):
-            return super().run_branch(x, layout, handed)
-        before = _norm(norm, x) if _are_plain(norm, gain) and type(gain) in ABSENT else None
-        if layer := _branch(branch, before or NO_NORM, x):
-            return _run(x if before else gain(norm(x)), [layer], layout, _attention_of(branch)), {}
-        return super().run_branch(x, layout, handed)
+        if not (_suits(x, layout) and _are_plain(branch) and (layer := _branch(branch, x))):
+            return super().make_update(x, layout, handed)
+        before = _are_plain(norm, gain) and type(gain) in ABSENT and _norm(norm, x)
+        rate = _dropout(parts) if _are_plain(parts["norm_after_branch"], parts["drop"]) else None
+        layer = _joined(before or NO_NORM, layer, rate or 0.0, skip=False)
+        update = _run(x if before else gain(norm(x)), [layer], layout, _attention_of(branch))
+        return self.drop(self.norm_after_branch(update), layout) if rate is None else update, {}
 
     def run_norm(self, x: Tensor, layout: Layout) -> Tensor:
         norm = self.norm_after_merge
@@ -82,13 +83,12 @@ def fused_blocks(blocks: Any, x: Tensor, layout: Layout) -> Tensor | None:
         parts = sublayer._modules
         if type(sublayer) is not FusedSublayer or not _are_plain(sublayer, *parts.values()):
             return None
-        before, after, drop = _norm(parts["norm_before"], x), _norm(parts["norm_after_merge"], x), parts["drop"]
-        layer, rate = before and _branch(parts["branch"], before, x), drop.rate * drop.training
+        before, after = _norm(parts["norm_before"], x), _norm(parts["norm_after_merge"], x)
+        layer, rate = _branch(parts["branch"], x), _dropout(parts)
         unscaled = parts["skip"].gain == parts["into_branch"].gain == 1 and type(parts["input_gain"]) in ABSENT
-        as_it_is = type(parts["norm_after_branch"]) in ABSENT and not (drop.training and drop.sequence_rate)
-        if not (layer and after and unscaled and as_it_is):
+        if not (before and layer and after and unscaled) or rate is None:
             return None
-        layers += [layer._replace(dropout=rate, skip=True), *[after] * (after is not NO_NORM)]
+        layers += [_joined(before, layer, rate, skip=True), *[after] * (after is not NO_NORM)]
         attentions |= _attention_of(parts["branch"])
     return _run(x, layers, layout, attentions) if len(attentions) == 1 else None
 
@@ -118,7 +118,7 @@ def _norm(norm: Any, x: Tensor) -> Layer | None:
     return None
 
 
-def _branch(branch: Any, norm: Layer, x: Tensor) -> Layer | None:
+def _branch(branch: Any, x: Tensor) -> Layer | None:
     """Two linear layers, with nothing between them but attention or ReLU."""
     heads, width = branch.head_shape[1] if type(branch) is Attention else 0, x.shape[1]
     if not (heads or (type(branch) is FeedForward and branch.activation is torch.relu_)):
@@ -129,7 +129,18 @@ def _branch(branch: Any, norm: Layer, x: Tensor) -> Layer | None:
     weights = *linear[0]._parameters.values(), *linear[1]._parameters.values()
     size, inner = (3 * width, width) if heads else (linear[0].out_features,) * 2
     fits = size * width <= MOST_WEIGHTS and _fit(weights, (size, width), (size,), (width, inner), (width,))
-    return Layer(weights, norm.norm, norm.eps, heads) if fits else None
+    return Layer(weights, heads=heads) if fits else None
+
+
+def _dropout(parts: Any) -> float | None:
+    """Its rate, if it is all that follows the branch."""
+    drop = parts["drop"]
+    alone = type(parts["norm_after_branch"]) in ABSENT and not (drop.training and drop.sequence_rate)
+    return drop.rate * drop.training if alone else None
+
+
+def _joined(norm: Layer, branch: Layer, rate: float, skip: bool) -> Layer:
+    return Layer(branch.linear, norm.norm, norm.eps, branch.heads, rate, skip)
 
 
 def _attention_of(branch: Any) -> set[tuple]:

@@ -34,9 +34,16 @@ def build_optimizer(network: Network, settings: Settings, fused: bool) -> Optimi
 
 def clip_norm(weights: list[nn.Parameter], limit: float) -> None:
     """torch's clip_grad_norm_, but a CPU is spared multiplying all gradients by 1. A GPU would wait to know that."""
-    norm = nn.utils.get_total_norm([gradient for weight in weights if (gradient := weight.grad) is not None])
+    gradients = (gradient for weight in weights if (gradient := weight.grad) is not None)
+    norm = nn.utils.get_total_norm([_norm_by_dot(each) if each.numel() > 2**20 else each for each in gradients])
     if not (type(norm) is torch.Tensor and norm.is_cpu and norm.item() < limit):
         nn.utils.clip_grads_with_norm_(weights, limit, norm)
+
+
+def _norm_by_dot(table: torch.Tensor) -> torch.Tensor:
+    """On a CPU, torch's own norm uses one thread."""
+    plain = type(table) is torch.Tensor and table.is_cpu and not table.is_sparse
+    return table.flatten().dot(table.flatten()).sqrt() if plain else table
 
 
 class Muon(Optimizer):
