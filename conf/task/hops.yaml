@@ -16,6 +16,7 @@ model:
   positions: rotary
   dropout: 0.0
   ngrams: 1
+  embedding_scale: 4.0 # at 16 the embeddings' gradient rules the clipping, and some seeds learn only odd hops
 data:
   max_length: 48 # the number of hops, then the letters
   batch_size: 16
@@ -24,7 +25,7 @@ optim:
   embedding_lr: ${optim.lr}
   warmup_steps: 50
   weight_decay: 0.0
-  beta2: 0.95 # with 0.999, some seeds learn only the odd numbers of hops
+  beta2: 0.95
 trainer:
   max_steps: 1500
   val_check_interval: 500
