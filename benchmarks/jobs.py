@@ -68,7 +68,7 @@ class Sample:
     @property
     def scored(self) -> tuple[int, int]:
         """The number and the size of evaluation's batches: about three times the examples that are trained on."""
-        size = evaluation_batch(self.settings.data.max_length, device_of(self.settings))
+        size = evaluation_batch(self.settings, device_of(self.settings))
         return max(2, min(3 * self.steps * self.settings.data.batch_size, 20_000) // size), size
 
     @cached_property

@@ -78,5 +78,5 @@ class TextDataModule(LightningDataModule):
 
     def _evaluation_batches(self, split: str) -> EvaluationBatches:
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
-        size = evaluation_batch(self.settings.data.max_length, device) * self.place[1]
+        size = evaluation_batch(self.settings, device) * self.place[1]
         return EvaluationBatches(self.examples(split), size, *self.place)

@@ -15,7 +15,7 @@ from skipnorm.errors import UserError
 
 LIBRARIES = ("skipnorm", "torch", "lightning", "hydra-core", "torchmetrics", "datasets", "tokenizers", "numpy", "numba")
 CPU_BF16 = ("avx512_bf16", "amx_bf16")
-CPU_BF16_WIDTH = 128  # in narrower models, casting costs a CPU more than its bf16 products save
+CPU_FP32_WIDTH = 256  # up to this width, a CPU's fp32 kernels are at least as fast as its bf16 products
 _SHORT_PRECISIONS = {"32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
@@ -32,7 +32,7 @@ def precision(settings: Settings, device_type: str) -> str:
     """`auto` is bf16 only where the hardware computes in it. Emulated, it is many times slower than fp32."""
     asked = settings.trainer.precision
     if asked == "auto":
-        pays = has_bf16(device_type) and (device_type == "cuda" or settings.model.width >= CPU_BF16_WIDTH)
+        pays = has_bf16(device_type) and (device_type == "cuda" or settings.model.width > CPU_FP32_WIDTH)
         return "bf16-mixed" if pays else "32-true"
     chosen = _SHORT_PRECISIONS.get(asked, asked)
     if chosen == "16-mixed" and device_type == "cpu":

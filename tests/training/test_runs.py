@@ -177,7 +177,7 @@ def test_the_capabilities_that_decide_the_precision_are_the_ones_that_torch_repo
 
 
 @pytest.mark.parametrize(
-    ("native", "width", "chosen"), [(False, 512, "32-true"), (True, 32, "32-true"), (True, 512, "bf16-mixed")]
+    ("native", "width", "chosen"), [(False, 512, "32-true"), (True, 256, "32-true"), (True, 512, "bf16-mixed")]
 )
 def test_precision_follows_the_hardware_and_the_width(native, width, chosen):
     with patch.object(devices, "has_bf16", return_value=native):

@@ -100,7 +100,7 @@ class TrainingSweep(Sweep):
     def run_rounds(self, launcher: Launcher) -> None:
         """A comparison's sweeper calls this. A few variants go at a time, so that a stopped one has whole entries."""
         assert self.comparison is not None
-        rounds = self.comparison.rounds(width=max(4, cpu_count()))
+        rounds = self.comparison.rounds(width=max(8, cpu_count()))
         with suppress(Interrupted):
             while True:
                 with signals.interruptible():

@@ -8,16 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from skipnorm.config import Settings
 from skipnorm.packing import Layout, pack, send
 
 EVALUATION_BATCH = 32  # the fewest examples for each device; scores do not depend on it
 NO_TARGET = -100  # torch's cross-entropy ignores it
 
 
-def evaluation_batch(max_length: int, device: torch.device) -> int:
-    """Short texts go in larger batches, so that the work outweighs what Python and a GPU's launches cost."""
-    tokens = 2**13 if device.type == "cpu" else 2**15
-    return EVALUATION_BATCH * max(1, tokens // (EVALUATION_BATCH * max_length))
+def evaluation_batch(settings: Settings, device: torch.device) -> int:
+    """Short texts go in larger batches, so that the work outweighs what Python and a GPU's launches cost.
+
+    On a CPU a wide model gets fewer tokens, because the allocator asks the system anew for every very large tensor.
+    """
+    tokens = min(2**13, 2**21 // settings.model.width) if device.type == "cpu" else 2**15
+    return EVALUATION_BATCH * max(1, tokens // (EVALUATION_BATCH * settings.data.max_length))
 
 
 class Example(NamedTuple):

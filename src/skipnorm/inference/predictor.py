@@ -27,7 +27,7 @@ class Predictor:
         self.task = build_task(settings)
         self.device = torch.device(devices.accelerator(accelerator))
         self.model = stored.network().to(self.device).eval()
-        self.batch_size = evaluation_batch(settings.data.max_length, self.device)
+        self.batch_size = evaluation_batch(settings, self.device)
         trained_in = self.metadata.precision or settings.trainer.precision
         pays = devices.precision(settings.changed({"trainer.precision": "auto"}), self.device.type) == "bf16-mixed"
         self.bf16 = pays and not trained_in.startswith(("32", "64"))
