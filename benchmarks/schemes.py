@@ -53,7 +53,7 @@ class Step:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="*", default=VARIANTS)
-    parser.add_argument("--job", default="task=lm", metavar="OVERRIDES")
+    parser.add_argument("--job", default="task=lm model.fused=false", metavar="OVERRIDES")
     parser.add_argument("--rounds", type=int, default=21)
     arguments = parser.parse_args()
     job = arguments.job.split()
