@@ -2,7 +2,7 @@ PYTHON ?= python
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/.installed
 # Each study, and the figures of its report that the manual shows.
-STUDIES := residuals/curves residuals/depth depth/depth warmup/heatmap warmup/rates drift/depth norms/ranking shortcuts/ranking \
+STUDIES := residuals/curves residuals/depth depth/depth warmup/heatmap warmup/rates drift/depth norms/ranking \
   hops/difficulty lm/rates
 
 .PHONY: install demo test lint bench studies leaderboard
@@ -29,8 +29,12 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
 leaderboard: $(INSTALLED)
-	$(BIN)/python src/train.py -m experiment=leaderboard task=lm
-	$(BIN)/python src/train.py -m experiment=leaderboard task=hops
+	set -e; for task in lm hops; do \
+	  $(BIN)/python src/train.py -m experiment=leaderboard task=$$task; \
+	  report=$$(ls -dt outputs/leaderboard/$${task}_*/report | head -1); \
+	  cp $$report/verdicts.md docs/leaderboard/$$task.md; \
+	  cp $$report/ranking.png docs/leaderboard/$$task-ranking.png; \
+	done
 
 studies: $(INSTALLED)
 	set -e; for study in $(sort $(subst /,,$(dir $(STUDIES)))); do \

@@ -1,20 +1,14 @@
 # @package _global_
-# From 2 to 100 blocks, with and without skips. Run it with -m.
+# From 2 to 100 blocks, with and without skips, beside 8 frozen blocks. Run it with -m.
 defaults:
-  - short
-  - override /hydra/launcher: joblib
+  - short_lm
   - _self_
 
 name: depth
-data:
-  max_length: 64
-  val_size: 1000
-trainer:
-  max_steps: 150
 
 hydra:
   sweeper:
-    params:
-      model.depth: 100,32,8,2 # the longest jobs first, so that the cores finish together
+    params: # the longest jobs first, so that the cores finish together
+      model: "{depth:100},{depth:32},{depth:8},{depth:2},{depth:8,frozen:true}"
       residual: add,none
       seed: 0,1,2

@@ -1,25 +1,17 @@
 # @package _global_
-# How the stream's size changes with depth, with and without norms. Run it with -m.
+# How the stream's size changes over 24 blocks, with and without norms, beside frozen blocks. Run it with -m.
 defaults:
-  - short
-  - override /hydra/launcher: joblib
+  - short_lm
   - _self_
 
 name: drift
 model:
   depth: 24
-data:
-  max_length: 64
-  val_size: 1000
-optim:
-  lr: 0.003
-trainer:
-  max_steps: 150
 
 hydra:
   sweeper:
     params:
       norm: layer,none
-      model.final_norm: true,false
+      model: "{final_norm:true},{final_norm:false},{frozen:true}"
       model.init_gain: 1,2
       seed: 0,1,2

@@ -1,16 +1,9 @@
 # @package _global_
-# Every residual scheme at 12 blocks. Run it with -m.
+# The leaderboard's best-known residual schemes alone, each at its own best rate. Run it with task=lm or task=hops.
 defaults:
-  - short
-  - override /hydra/launcher: joblib
+  - compare
   - _self_
 
-name: shortcuts
-data:
-  max_length: 64
-
-hydra:
-  sweeper:
-    params:
-      residual: mhc,hyper,attention,dense,gated,denseformer,highway,projected,layerscale,rezero,add,none
-      seed: 0,1,2
+variants:
+  - model.frozen=true # the control
+  - residual=none,rezero,layerscale,projected,highway,gated,dense,denseformer,attention,hyper,mhc

@@ -1,21 +1,15 @@
 # @package _global_
-# Which placements need a warm-up, and at which rates. Run it with -m.
+# Which placements need a warm-up, and at which rates, beside frozen blocks. Run it with -m.
 defaults:
-  - short
-  - override /hydra/launcher: joblib
+  - short_lm
   - _self_
 
 name: warmup
-data:
-  max_length: 64
-  val_size: 1000
-trainer:
-  max_steps: 150
 
 hydra:
   sweeper:
     params:
-      model: prenorm,postnorm,deepnorm
-      optim.lr: 0.001,0.003,0.01
-      optim.warmup_steps: 0,60
+      model: "prenorm,postnorm,deepnorm,{frozen:true}"
+      optim.lr: 0.003,0.01,0.03
+      optim.warmup_steps: 0,100
       seed: 0,1,2
