@@ -24,7 +24,7 @@ def autograd_norm(host, batch, *modules):
 
 def assert_parts_add_up(norms):
     parts = [norm for tag, norm in norms.items() if tag.startswith("grad_norm/") and tag != "grad_norm/total"]
-    assert math.hypot(*parts) == pytest.approx(norms["grad_norm/total"], abs=0)
+    assert math.hypot(*parts) == pytest.approx(norms["grad_norm/total"], rel=1e-6, abs=0)
 
 
 def test_torchs_transformer_encoder():

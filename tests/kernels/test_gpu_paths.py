@@ -78,7 +78,7 @@ def use_stand_ins(monkeypatch):
             return tuple(gradient.contiguous() for gradient in pull.result()[1])
 
     def use():
-        monkeypatch.setattr(launch, "_HAS_THREADS", False)
+        monkeypatch.setattr(launch, "_PLAIN", ())
         monkeypatch.setattr(attention, "_has_flash_kernel", lambda qkv: True)
         return calls
 
@@ -110,7 +110,7 @@ def test_the_flash_path_compiles_whole(residual, causal, use_stand_ins):
 def test_equal_lengths_compile_whole_without_flash(monkeypatch):
     model = encoder("add", causal=True)
     expected = results(deepcopy(model).double(), EQUAL)
-    monkeypatch.setattr(launch, "_HAS_THREADS", False)
+    monkeypatch.setattr(launch, "_PLAIN", ())
     assert_near(results(compiled(model, backend="aot_eager", fullgraph=True), EQUAL), expected, 1e-4)
 
 
