@@ -52,6 +52,7 @@ data:
 optim: # these hold under every optimizer and scheduler
   lr: 1.0e-3
   embedding_lr: 1.0e-2
+  residual_lr_scale: 1.0 # a residual scheme's own weights learn at this multiple of lr
   warmup_steps: 70
   weight_decay: 0.01
   beta2: 0.999 # for AdamW, also inside muon: how slowly it forgets the size of past gradients

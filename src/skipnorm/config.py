@@ -109,6 +109,7 @@ class OptimSettings(Section):
     weight_decay: NonNegative
     clip: NonNegative | None
     beta2: Rate = 0.999
+    residual_lr_scale: Positive = 1.0
 
 
 class TrainerSettings(Section):

@@ -24,6 +24,20 @@ def test_clipping_clips(tmp_path, key):
     torch.testing.assert_close(clipped, free * 0.05 / free.norm(), atol=1e-6, rtol=1e-3)
 
 
+@pytest.mark.parametrize("residual", ["denseformer", "highway"])
+def test_only_a_residuals_own_weights_follow_its_rate(tmp_path, residual):
+    step = [*SGD, f"residual={residual}", "optim.warmup_steps=0", "trainer.max_steps=1"]
+    plain, slowed = (
+        weights(train(tmp_path / str(scale), *step, f"optim.residual_lr_scale={scale}")[1].last) for scale in (1, 0.25)
+    )
+    starts = untrained(f"residual={residual}")[0].state_dict()
+    own = [name for name in starts if ".residual." in name]
+    assert max((plain[name] - starts[name]).abs().max() for name in own) > 1e-4
+    for name, start in starts.items():
+        expected = (plain[name] - start) * (0.25 if name in own else 1)
+        torch.testing.assert_close(slowed[name] - start, expected, atol=1e-6, rtol=0)
+
+
 def test_clipping_by_value(tmp_path):
     update = first_update(tmp_path, "trainer.gradient_clip_val=0.01", "+trainer.gradient_clip_algorithm=value")
     assert update.abs().max() == pytest.approx(0.01, rel=1e-3) and update.norm() > 0.05

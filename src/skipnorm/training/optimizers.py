@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from skipnorm.components import factory
 from skipnorm.config import Settings
 from skipnorm.errors import UserError, first_line
+from skipnorm.model.residuals import Residual
 from skipnorm.tasks.task import Network
 from skipnorm.training.schedulers import build_scheduler
 
@@ -18,14 +19,17 @@ from skipnorm.training.schedulers import build_scheduler
 def build_optimizer(network: Network, settings: Settings, fused: bool) -> Optimizer:
     """Only weight matrices decay: not norms, biases, gates' offsets or mixing weights.
 
-    Word vectors have a rate of their own, because each is seen in few steps.
+    Word vectors have a rate of their own, because each is seen in few steps. So may a residual's weights, because
+    their effects multiply over the depth.
     """
     optim = settings.optim
     matrices = {module.weight for module in network.modules() if isinstance(module, nn.Linear | nn.Embedding)}
-    words = set(network.embedding.word_tables())  # type: ignore[operator]
+    residuals = nn.ModuleList(module for module in network.modules() if isinstance(module, Residual))
+    rates = dict.fromkeys(residuals.parameters(), optim.lr * optim.residual_lr_scale)
+    rates |= dict.fromkeys(network.embedding.word_tables(), optim.embedding_lr)  # type: ignore[operator]
     groups = defaultdict(list)
     for parameter in (parameter for parameter in network.parameters() if parameter.requires_grad):
-        lr = optim.embedding_lr if parameter in words else optim.lr
+        lr = rates.get(parameter, optim.lr)
         groups[lr, optim.weight_decay if parameter in matrices else 0.0].append(parameter)
     options = [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()]
     block_matrices = matrices.intersection(network.encoder.blocks.parameters())
