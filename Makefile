@@ -33,6 +33,7 @@ leaderboard: $(INSTALLED)
 	  $(BIN)/python src/train.py -m experiment=leaderboard task=$$task; \
 	  report=$$(ls -dt outputs/leaderboard/$${task}_*/report | head -1); \
 	  cp $$report/verdicts.md docs/leaderboard/$$task.md; \
+	  cp $$report/summary.csv docs/leaderboard/$$task.csv; \
 	  cp $$report/ranking.png docs/leaderboard/$$task-ranking.png; \
 	done
 
