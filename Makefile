@@ -1,9 +1,9 @@
 PYTHON ?= python
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := .venv/.installed
-# Each study, and the figures of its report that the manual shows.
-STUDIES := residuals/curves residuals/depth depth/depth warmup/heatmap warmup/rates drift/depth norms/ranking \
-  hops/difficulty lm/rates
+STUDIES := residuals depth warmup drift norms hops lm
+# The figures of their reports that the manual shows.
+FIGURES := residuals/curves residuals/depth depth/depth warmup/heatmap drift/depth hops/difficulty lm/rates
 
 .PHONY: install demo test lint bench studies leaderboard
 
@@ -38,11 +38,11 @@ leaderboard: $(INSTALLED)
 	done
 
 studies: $(INSTALLED)
-	set -e; for study in $(sort $(subst /,,$(dir $(STUDIES)))); do \
+	set -e; for study in $(STUDIES); do \
 	  $(BIN)/python src/train.py -m experiment=$$study; \
 	  cp outputs/$$study/report/summary.csv docs/studies/$$study.csv; \
 	done
-	set -e; for figure in $(STUDIES); do \
+	set -e; for figure in $(FIGURES); do \
 	  cp outputs/$${figure%/*}/report/$${figure#*/}.png docs/studies/$${figure%/*}-$${figure#*/}.png; \
 	done
 	cp outputs/residuals/residual-none_seed-0_*/profiles.png docs/studies/residuals-profiles.png
