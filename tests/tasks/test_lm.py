@@ -105,5 +105,5 @@ def test_the_report_ranks_by_loss(tmp_path, capsys):
     capsys.readouterr()
     report([tmp_path])
     header, _, best, _ = capsys.readouterr().out.strip().splitlines()[:4]
-    assert "validation loss" in header and best.split()[0] == "0.01"
+    assert "validation loss" in header and best.split()[0] == "optim.lr=0.01"
     assert "test/bits_per_byte mean" in (tmp_path / "report/summary.csv").read_text()
