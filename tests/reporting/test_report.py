@@ -189,6 +189,17 @@ def test_named_variants_can_be_told_apart_and_a_value_keeps_its_colour(tmp_path,
     assert len({look["color"] for look in looks}) == colours
 
 
+def test_a_model_keeps_its_colour_with_and_without_skips_when_three_keys_vary(tmp_path):
+    for depth, frozen in [(2, False), (8, False), (32, False), (100, False), (8, True)]:
+        for residual in ("add", "none"):
+            write_run(tmp_path, 0, 0.5, residual, keys={"model.depth": depth, "model.frozen": frozen})
+    looks = [(verdict.tuning.values, look) for verdict, look in styles(compare(collect([tmp_path]), [])).items()]
+    colours = {(values["model.depth"], values["model.frozen"], look["color"]) for values, look in looks}
+    dashes = {(values["residual"], look["linestyle"]) for values, look in looks}
+    assert len(colours) == len({colour for *_, colour in colours}) == 5
+    assert dashes == {("add", "-"), ("none", "--")}
+
+
 @pytest.fixture(scope="module")
 def hostile_report(tmp_path_factory):
     root = tmp_path_factory.mktemp("hostile")

@@ -17,8 +17,8 @@ from skipnorm.runs import Monitor
 
 Curve = Callable[[Run], Iterable[tuple[float, float]]]
 PROFILES = {
-    "Gradient norm, first step": ("grad_norm", 0),
-    "Gradient norm, last step": ("grad_norm", -1),
+    "Weights' gradient, first step": ("grad_norm", 0),
+    "Weights' gradient, last step": ("grad_norm", -1),
     "RMS of the stream, last step": ("activation_rms", -1),
 }
 

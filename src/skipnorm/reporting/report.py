@@ -125,7 +125,8 @@ def _save_figures(figures: Iterator[tuple[str, str, Figure]], target: Path) -> d
 
 def _sketches(run: Run) -> Iterator[dict[str, Any]]:
     """A run's depth profiles as SVG paths in a box of 100 by 50: a few hundred bytes, where a PNG takes 100,000."""
-    for title, which in curve_figures.PROFILES.items():
+    judged = {"Gradient reaching a block, last step": ("stream_grad", -1)}  # findings quote this one
+    for title, which in (judged | curve_figures.PROFILES).items():
         powers = curve_figures.exponents(run, *which)
         if (known := np.flatnonzero(np.isfinite(powers))).size:
             low = np.floor(powers[known].min())

@@ -15,19 +15,21 @@ Styles = dict[Verdict, dict[str, Any]]
 
 
 def styles(comparison: Comparison) -> Styles:
-    """In a grid, one key has the colours and the rest the dashes. In a crowd, all but the best are grey."""
+    """In a grid, one key has the colours and the rest the dashes, or the reverse. In a crowd, all but the best are grey."""
     ranked, baseline = comparison.verdicts, comparison.baseline
     named = ranked if len(ranked) <= MOST_NAMED else ranked[: len(COLOURS) - 1]
     named = list(dict.fromkeys([baseline, *sorted(named, key=lambda verdict: verdict.name)]))
     looks = {verdict: line_style(index) for index, verdict in enumerate(named)}
-    for key in sorted(baseline.tuning.values, key=lambda key: len({v.tuning.values[key] for v in named})):
-        parts = {v: (v.tuning.values[key], str({**v.tuning.values, key: None})) for v in named}
-        values, rests = (list(dict.fromkeys(part)) for part in zip(*parts.values(), strict=True))
-        if len(values) <= len(COLOURS) and len(rests) <= len(DASHES) and len(values) * len(rests) == len(ranked):
+    keys = sorted(baseline.tuning.values, key=lambda key: -len({v.tuning.values[key] for v in named}))
+    splits = [{v: (v.tuning.values[key], str({**v.tuning.values, key: None})) for v in named} for key in keys]
+    for parts in (*splits, *({verdict: pair[::-1] for verdict, pair in split.items()} for split in splits)):
+        hues, dashes = (list(dict.fromkeys(part)) for part in zip(*parts.values(), strict=True))
+        if len(hues) <= len(COLOURS) and len(dashes) <= len(DASHES) and len(hues) * len(dashes) == len(ranked):
             looks = {
-                verdict: {"color": COLOURS[values.index(value)], "linestyle": DASHES[rests.index(rest)]}
-                for verdict, (value, rest) in parts.items()
+                verdict: {"color": COLOURS[hues.index(hue)], "linestyle": DASHES[dashes.index(dash)]}
+                for verdict, (hue, dash) in parts.items()
             }
+            break
     crowd = {verdict: {"color": "0.7", "linewidth": 0.6, "zorder": 1.5} for verdict in ranked if verdict not in looks}
     return {verdict: look | {"label": label(verdict.name)} for verdict, look in looks.items()} | crowd
 
