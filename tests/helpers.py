@@ -103,7 +103,7 @@ def command(*arguments):
 
 
 def weights(checkpoint):
-    return torch.load(checkpoint, weights_only=True)["state_dict"]
+    return torch.load(checkpoint, "cpu", weights_only=True)["state_dict"]
 
 
 def assert_same_weights(first, second):

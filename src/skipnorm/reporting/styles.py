@@ -15,7 +15,7 @@ Styles = dict[Verdict, dict[str, Any]]
 
 
 def styles(comparison: Comparison) -> Styles:
-    """In a grid, one key has the colours and the rest the dashes, or the reverse. In a crowd, all but the best are grey."""
+    """In a grid, one key has the colours and the rest the dashes, or the reverse. In a crowd, most are grey."""
     ranked, baseline = comparison.verdicts, comparison.baseline
     named = ranked if len(ranked) <= MOST_NAMED else ranked[: len(COLOURS) - 1]
     named = list(dict.fromkeys([baseline, *sorted(named, key=lambda verdict: verdict.name)]))
