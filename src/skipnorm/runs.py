@@ -84,6 +84,7 @@ class RunFolder:
         self.profile_figure = self.path / "profiles.png"
         self.probe = self.path / "probe.json"
         self.probe_figure = self.path / "probe.png"
+        self.baseline_mark = self.path / ".baseline"  # a comparison listed its changes from this run's settings
         self.best = self.path / "checkpoints" / "best.ckpt"
         self.last = self.path / "checkpoints" / "last.ckpt"
 

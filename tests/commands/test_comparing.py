@@ -12,6 +12,7 @@ from skipnorm.components import CONF
 from skipnorm.errors import UserError
 from skipnorm.launch import signals
 from skipnorm.launch.comparing import Comparison
+from skipnorm.reporting import collect, verdicts
 from skipnorm.runs import Monitor, Result, find_run_folders
 from tests.helpers import HOPS, choices, command, refusal
 
@@ -79,6 +80,18 @@ def test_a_comparison_goes_on_in_its_own_folder_and_another_gets_a_new_one(compa
     assert compare(*typed) == [("add", 0.004, 3), ("scaled", 0.004, 3)]
     stopped('variants=["residual=gated","norm=layer"]', typed[1])
     assert sorted(len(find_run_folders([folder])) for folder in tmp_path.glob("outputs/compare/*")) == [1, 12]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "baseline"),
+    [
+        (['variants=["model.depth=3 residual=add,scaled"]', "model.depth=1"], "residual=add model.depth=1"),
+        (['variants=["residual=add"]', "residual=scaled"], "residual=scaled"),
+    ],
+)
+def test_listed_changes_are_judged_against_what_they_change(compare, tmp_path, arguments, baseline):
+    compare(*arguments)
+    assert verdicts.compare(collect.collect([tmp_path]), []).baseline.name == baseline
 
 
 def test_real_runs_end_in_a_report_although_a_variant_is_refused(tmp_path, capsys):

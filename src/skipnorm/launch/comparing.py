@@ -27,13 +27,15 @@ class Comparison:
     def __init__(self, sweep: DictConfig) -> None:
         typed = {override.key_or_group: override for override in sweeps.overrides_of(sweep)}
         seeds, rates = (sweeps.grid([typed.pop(key)]) if key in typed else [] for key in (SEED, RATE))
-        variants = _variants(sweeps.grid([typed[key] for key in typed if key != "variants"]), sweep.get("variants"))
+        grid = sweeps.grid([typed[key] for key in typed if key != "variants"])
+        variants = _variants(grid, sweep.get("variants"))
         keys = dict.fromkeys(key for variant in variants for key in variant if key not in (RATE, SEED))
         varied = [key for key in keys if len({variant.get(key) for variant in variants}) > 1]
         self.planner = sweeps.Planner(sweep, [*varied, RATE, SEED], check)
 
         centre = rates[0] if len(rates) == 1 else {}
         self.variants = _distinct([self.planner.job(centre | each | {SEED: str(TUNING_SEED)}) for each in variants])
+        self.baselines = self.variants[: len(grid)] if sweep.get("variants") else []
         first = next(variant for variant in self.variants if variant.settings)
         self.seeds = sorted({self._settings(first, seed).seed for seed in seeds}) or FRESH_SEEDS
         self.rates = sorted({self._settings(first, rate).optim.lr for rate in rates})
@@ -76,6 +78,8 @@ class Comparison:
             for rate, job in zip(rates, jobs, strict=True):
                 if not ((result := job.outcome()).finished and result.monitor):
                     return
+                if variant in self.baselines:  # a report could not tell, if most entries share a change
+                    job.folder.baseline_mark.touch()
                 scores[rate], sign = {TUNING_SEED: result.metrics.get(result.monitor.name)}, result.monitor.sign
             best = best_rate(scores, sign)
             if not (rates := _beyond_the_edge(sorted(scores), best)):

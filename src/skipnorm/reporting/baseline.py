@@ -16,7 +16,7 @@ MOST_SPELLED_OUT = 2  # varying keys. With more, a name says only what differs f
 
 
 def find_baseline(study: Study, tunings: list[Tuning], wanted: list[str]) -> Tuning:
-    """Of those with the `key=value` pairs asked for: the plainest, then the nearest to the others, then to conf/."""
+    """Of those asked for by `key=value`: a comparison's own, the plainest, the nearest to the others, then to conf/."""
     pairs = [pair.partition("=") for pair in wanted]
     matches = [t for t in tunings if all(show(t.best.runs[0].keys.get(key)) == value for key, _, value in pairs)]
     if not matches:
@@ -28,7 +28,9 @@ def find_baseline(study: Study, tunings: list[Tuning], wanted: list[str]) -> Tun
         items = tuning.values.items()
         shared = sum(len(items & other.values.items()) for other in tunings)
         scored = bool(tuning.best.by_seed(study.monitor.name))
-        return scored, len(items & PLAIN_CHOICES.items()), shared, sum(defaults.get(k) == v for k, v in items)
+        marked = any(run.folder.baseline_mark.exists() for variant in tuning.variants for run in variant.runs)
+        plain, usual = len(items & PLAIN_CHOICES.items()), sum(defaults.get(k) == v for k, v in items)
+        return scored, marked, plain, shared, usual
 
     return max(matches, key=merit)
 
