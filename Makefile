@@ -35,6 +35,8 @@ leaderboard: $(INSTALLED)
 	  cp $$report/verdicts.md docs/leaderboard/$$task.md; \
 	  cp $$report/summary.csv docs/leaderboard/$$task.csv; \
 	  cp $$report/ranking.png docs/leaderboard/$$task-ranking.png; \
+	  $(BIN)/python src/train.py -m experiment=rematch_$$task; \
+	  cp $$(ls -dt outputs/rematch_$$task/*/report | head -1)/verdicts.md docs/leaderboard/rematch_$$task.md; \
 	done
 
 studies: $(INSTALLED)
