@@ -28,7 +28,7 @@ def find_baseline(study: Study, tunings: list[Tuning], wanted: list[str]) -> Tun
         items = tuning.values.items()
         shared = sum(len(items & other.values.items()) for other in tunings)
         scored = bool(tuning.best.by_seed(study.monitor.name))
-        marked = any(run.folder.baseline_mark.exists() for variant in tuning.variants for run in variant.runs)
+        marked = any(run.marked_baseline for variant in tuning.variants for run in variant.runs)
         plain, usual = len(items & PLAIN_CHOICES.items()), sum(defaults.get(k) == v for k, v in items)
         return scored, marked, plain, shared, usual
 

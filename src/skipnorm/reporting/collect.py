@@ -30,6 +30,7 @@ class Run:
     result: Result
     keys: dict[str, Any]
     profiles: dict[int, list[dict[str, float]]]
+    marked_baseline: bool = False
 
     @property
     def seed(self) -> Any:
@@ -170,7 +171,7 @@ def _read(folder: RunFolder) -> Run:
     flat = {key: str(value) if isinstance(value, list) else value for key, value in flatten(config).items()}
     bearing = (Role.EXPERIMENT, Role.SHAPE)
     keys = {key: value for key, value in flat.items() if value is not None and key != "seed" and role(key) in bearing}
-    return Run(folder, result, choices | keys, folder.read_profiles())
+    return Run(folder, result, choices | keys, folder.read_profiles(), folder.baseline_mark.exists())
 
 
 def _varying_keys(runs: list[Run]) -> list[str]:
