@@ -87,11 +87,25 @@ def test_a_comparison_goes_on_in_its_own_folder_and_another_gets_a_new_one(compa
     [
         (['variants=["model.depth=3 residual=add,scaled"]', "model.depth=1"], "residual=add model.depth=1"),
         (['variants=["residual=add"]', "residual=scaled"], "residual=scaled"),
+        (['variants=["residual=add"]', "residual=scaled,scaled"], "residual=scaled"),
     ],
 )
 def test_listed_changes_are_judged_against_what_they_change(compare, tmp_path, arguments, baseline):
     compare(*arguments)
     assert verdicts.compare(collect.collect([tmp_path]), []).baseline.name == baseline
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [
+        ["residual=gated residual.bias=4"],
+        ["residual=gated residual.bias=4", "residual=scaled", "optimizer=sgd", "scheduler=cosine"],
+    ],
+)
+def test_a_name_has_the_options_that_were_typed_and_none_that_a_choice_brings(compare, tmp_path, entries):
+    compare(f"variants={entries}", "seed=1")
+    judged = verdicts.compare(collect.collect([tmp_path]), [])
+    assert {verdict.name for verdict in judged.verdicts if verdict is not judged.baseline} == set(entries)
 
 
 def test_real_runs_end_in_a_report_although_a_variant_is_refused(tmp_path, capsys):

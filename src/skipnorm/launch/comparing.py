@@ -34,8 +34,9 @@ class Comparison:
         self.planner = sweeps.Planner(sweep, [*varied, RATE, SEED], check)
 
         centre = rates[0] if len(rates) == 1 else {}
-        self.variants = _distinct([self.planner.job(centre | each | {SEED: str(TUNING_SEED)}) for each in variants])
-        self.baselines = self.variants[: len(grid)] if sweep.get("variants") else []
+        planned = [self.planner.job(centre | each | {SEED: str(TUNING_SEED)}) for each in variants]
+        self.variants = _distinct(planned)
+        self.baselines = planned[: len(grid)] if sweep.get("variants") else []
         first = next(variant for variant in self.variants if variant.settings)
         self.seeds = sorted({self._settings(first, seed).seed for seed in seeds}) or FRESH_SEEDS
         self.rates = sorted({self._settings(first, rate).optim.lr for rate in rates})

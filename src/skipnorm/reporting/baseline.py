@@ -57,7 +57,8 @@ def name(tuning: Tuning, baseline: Tuning, tunings: list[Tuning]) -> str:
     for group in changes.keys() & SET_BY_GROUP.keys():  # what a choice brings with it goes without saying
         alike = [other.values for other in tunings if other.values[group] == values[group]]
         for key in [key for key in changes if key != group and key.startswith(SET_BY_GROUP[group])]:
-            if values[key] is None or all(other[key] == values[key] for other in alike):
+            shared = all(other[key] == values[key] for other in alike)
+            if values[key] is None or (shared and not tuning.best.runs[0].overrides(key)):
                 del changes[key]
     return spell(changes) or "baseline"
 

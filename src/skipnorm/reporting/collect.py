@@ -3,22 +3,25 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from math import inf, nan
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from skipnorm.components import CONF, read_choice
 from skipnorm.config import Role, flatten, role
 from skipnorm.errors import UserError, first_line
 from skipnorm.reporting.statistics import GRAIN, Estimate, estimate
 from skipnorm.runs import Monitor, Result, RunFolder, find_run_folders
 
+GROUPS_WITH_OPTIONS = ("norm", "residual", "optimizer", "scheduler")
 # Keys that a group's file sets. They are shown only where the group's choice does not explain them.
 SET_BY_GROUP = {
     "task": ("",),  # a task brings defaults for any key
     "model": ("model.placement", "model.final_norm"),
     "data": ("data.source", "data.tokenizer", "data.version", "data version"),
-    **{group: (f"{group}.",) for group in ("norm", "residual", "optimizer", "scheduler")},
+    **{group: (f"{group}.",) for group in GROUPS_WITH_OPTIONS},
 }
 RATE, EMBEDDING_RATE = "optim.lr", "optim.embedding_lr"
 FOLLOWS = "${optim.lr}"
@@ -39,6 +42,19 @@ class Run:
     @property
     def findings(self) -> list[str]:
         return [finding["kind"].replace("_", " ") for finding in self.result.diagnosis]
+
+    def overrides(self, key: str) -> bool:
+        """Whether the key is an option of a choice in conf/, with another value than the choice's file gives it."""
+        group, _, option = key.partition(".")
+        if group not in GROUPS_WITH_OPTIONS or option == "_target_" or not (file := _file(group, self.keys.get(group))):
+            return False
+        given = str(file[option]) if isinstance(file.get(option), list) else file.get(option)
+        return "${" not in str(given) and given != self.keys.get(key)
+
+
+@cache
+def _file(group: str, choice: str | None) -> dict[str, Any]:
+    return flatten(read_choice(group, str(choice))) if (CONF / group / f"{choice}.yaml").exists() else {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +195,7 @@ def _varying_keys(runs: list[Run]) -> list[str]:
         return len({tuple(run.keys.get(key) for key in keys) for run in runs})
 
     def explained(key: str) -> bool:
-        return any(
+        return not any(run.overrides(key) for run in runs) and any(
             key != group and key.startswith(prefixes) and distinct(group, key) == distinct(group)
             for group, prefixes in SET_BY_GROUP.items()
         )
