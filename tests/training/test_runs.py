@@ -7,6 +7,7 @@ import json
 import math
 import platform
 import re
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ from skipnorm.data.batches import EvaluationBatches
 from skipnorm.errors import UserError
 from skipnorm.inference.evaluating import evaluate
 from skipnorm.inference.stored import Metadata
+from skipnorm.kernels import launch
 from skipnorm.launch.job import run_job
 from skipnorm.runs import RunFolder
 from skipnorm.training.trainer import SafeCheckpointIO
@@ -58,6 +60,17 @@ def test_a_run_validates_at_its_last_step(tmp_path, steps, validations):
     )
     assert [step for step, _ in scalars(folder)["val/acc"]] == validations
     assert (result.status, result.steps, result.metrics["test/examples"]) == ("ok", steps, 101)
+
+
+@pytest.mark.skipif(not launch.has_kernels(torch.ones(1)), reason="needs the CPU kernels")
+def test_compiling_kernels_is_not_counted_as_training_time(tmp_path, monkeypatch):
+    clock, hour = time.perf_counter, 3600
+    monkeypatch.setattr(launch, "_workers", {})
+    monkeypatch.setattr(launch, "_compile_seconds", [])
+    with patch.object(launch, "_compile", wraps=launch._compile) as compiling:
+        monkeypatch.setattr(time, "perf_counter", lambda: clock() + hour * compiling.call_count)
+        result, _ = train(tmp_path, "trainer.max_steps=2")
+    assert compiling.called and 0 < result.train_seconds < hour
 
 
 def test_the_best_checkpoint_is_tested_and_its_metrics_are_right(tmp_path):

@@ -1,6 +1,5 @@
 """The loss and validation curves, and the time that training takes."""
 
-import time
 from statistics import fmean
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
+
+from skipnorm.kernels.launch import work_clock
 
 
 class Curves(Callback):
@@ -46,7 +47,7 @@ class Curves(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, *_: Any) -> None:
         if self._started is None:
-            self._started = time.perf_counter()
+            self._started = work_clock()
         if self._is_due(trainer, trainer.global_step):
             self._rate = pl_module.learning_rate  # now, before the scheduler moves it
 
@@ -78,7 +79,7 @@ class Curves(Callback):
         self.seconds, self._started = self._elapsed(), None
 
     def _elapsed(self) -> float:
-        return self.seconds + (0 if self._started is None else time.perf_counter() - self._started)
+        return self.seconds + (0 if self._started is None else work_clock() - self._started)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # A resumed logger drops everything from this step on, but the step's validation came before the checkpoint.

@@ -7,6 +7,7 @@ import ctypes
 import hashlib
 import struct
 import sys
+import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,12 @@ _CLAIMED, _FINISHED, _PARTS = range(3)  # the words that a launch's threads shar
 _ELEMENTS = {torch.float32: types.float32, torch.int32: types.int32, torch.int64: types.int64}
 _bodies: dict[str, tuple[Callable, tuple]] = {}
 _workers: dict[Callable, tuple[Any, struct.Struct]] = {}
+_compile_seconds: list[float] = []
+
+
+def work_clock() -> float:
+    """Seconds on a clock that stops while a kernel compiles, so that a machine's first run does not look slow."""
+    return time.perf_counter() - sum(_compile_seconds)
 
 
 def on_cpu(x: Any) -> bool:
@@ -61,7 +68,9 @@ def launch(body: Callable, parts: int, *arguments: Any) -> None:
     for value in arguments:
         values += (value.data_ptr(), *value.shape) if type(value) in _PLAIN else (value,)
     if body not in _workers:
+        started = time.perf_counter()
         _workers[body] = _compile(body, tuple((x.dtype, x.ndim) if on_cpu(x) else type(x) for x in arguments))
+        _compile_seconds.append(time.perf_counter() - started)
     worker, packer = _workers[body]
     packer.pack_into(words := (ctypes.c_int64 * len(values))(), 0, *values)
     _on_threads(worker.ctypes, words, torch.get_num_threads() if parts > 1 else 1, 0)
