@@ -18,7 +18,8 @@ def headline(comparison: Comparison) -> str:
     result = f"{title(metric)} is {score.show(metric)} over {_seeds(score.count)}"
     if not others:
         return f"There is one variant, so nothing is compared. Its {result}."
-    tally = f" Against {_baseline(comparison)}: {counted(others)}." * (len(others) > 1)
+    against = "it" if first is comparison.baseline else _baseline(comparison)
+    tally = f" Against {against}: {counted(others)}." * (len(others) > 1)
     return (
         f"{'The baseline' if first.name == 'baseline' else first.name} ranks first on validation. Its {result}.{tally}"
     )
