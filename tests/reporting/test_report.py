@@ -174,6 +174,15 @@ def test_a_baseline_without_a_score_is_named_as_the_cause(tmp_path):
     assert verdict == "residual=none cannot be judged, since residual=add has no test accuracy (1 failed)."
 
 
+@pytest.mark.parametrize(
+    ("gated", "winner", "against"), [(0.6, "residual=add", "it"), (0.8, "residual=gated", "residual=add")]
+)
+def test_the_headline_names_the_best_on_validation_and_counts_the_verdicts(tmp_path, gated, winner, against):
+    write_run(tmp_path, 0, 0.7), write_run(tmp_path, 0, gated, "gated"), write_run(tmp_path, 0, 0.5, "none")
+    headline = write_report([tmp_path], []).headline
+    assert headline.startswith(f"{winner} ranks first") and headline.endswith(f"Against {against}: 2 too few seeds.")
+
+
 def test_of_two_values_the_default_is_the_baseline(tmp_path):
     write_run(tmp_path, 0, 0.7, activation="gelu"), write_run(tmp_path, 0, 0.6)
     assert compare(collect([tmp_path]), []).baseline.name == "model.activation=relu"
