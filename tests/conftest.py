@@ -26,9 +26,11 @@ def _private_caches(tmp_path_factory):
     os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(autouse=True)
 def _quick_collections():
-    gc.freeze()  # each job ends with a collection, which need not walk over all that torch imported
+    """Each job ends with a collection, which need not walk over all that has been imported and compiled so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -153,12 +154,14 @@ def _as_script(script, cwd, environment, outputs):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
-    sys.argv, sys.path[:0] = script, [environment["PYTHONPATH"]]
+    sys.argv, sys.path[:0] = script, environment["PYTHONPATH"].split(os.pathsep)
+    gc.freeze()
     runpy.run_path(script[0], run_name="__main__")
 
 
 def _environment(cwd, more):
-    return {**os.environ, "PYTHONPATH": str(ROOT), "STARTED_IN": str(cwd), **(more or {})}
+    paths = os.pathsep.join(map(str, (ROOT, ROOT / "tests" / "startup")))
+    return {**os.environ, "PYTHONPATH": paths, "STARTED_IN": str(cwd), **(more or {})}
 
 
 def leftovers(cwd):
