@@ -9,7 +9,7 @@ defaults:
 variants: [] # in place of a grid: changes from the baseline, such as ["norm=rms", "model=postnorm norm=rms"]
 
 trainer:
-  max_steps: 1000 # 15 to 30 seconds on one core
+  max_steps: 1000 # 15 to 45 seconds on one core
   val_check_interval: 1.0 # after each epoch and at the last step, so that the time goes into training
 
 hydra:
